@@ -1,0 +1,31 @@
+ACLOCAL_AMFLAGS = -I m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/include -I$(srcdir)/prov \
+  $(FABRIC_CFLAGS) $(VERBS_CFLAGS) $(RDMACM_CFLAGS)
+AM_CFLAGS = -std=gnu17 -pthread $(WARNING_FLAGS) $(SANITIZER_FLAGS)
+AM_CXXFLAGS = -pthread -fvisibility=hidden -fvisibility-inlines-hidden \
+  $(WARNING_FLAGS) $(SANITIZER_FLAGS)
+AM_LDFLAGS = -pthread $(SANITIZER_FLAGS)
+
+# Each folder's local.mk adds to these.
+bin_PROGRAMS =
+bin_SCRIPTS =
+check_PROGRAMS =
+noinst_PROGRAMS =
+noinst_LTLIBRARIES =
+check_LTLIBRARIES =
+dist_man_MANS =
+TESTS =
+CLEANFILES =
+EXTRA_DIST = autogen.sh
+
+rdmaincludedir = $(includedir)/rdma
+rdmainclude_HEADERS = include/rdma/fi_ext_weft.h
+
+include prov/local.mk
+include util/softnic/local.mk
+include util/run/local.mk
+include util/perf/local.mk
+include util/info/local.mk
+include examples/local.mk
+include test/local.mk

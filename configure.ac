@@ -1,0 +1,37 @@
+AC_PREREQ([2.69])
+AC_INIT([weft], [0.1.0])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIRS([m4])
+AC_CONFIG_SRCDIR([include/rdma/fi_ext_weft.h])
+AM_INIT_AUTOMAKE([1.16 foreign subdir-objects tar-ustar -Wall -Wno-portability])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AC_PROG_CXX
+AM_PROG_AR
+LT_INIT([disable-static pic-only])
+
+AC_LANG([C++])
+WEFT_REQUIRE_CXX23
+WEFT_REQUIRE_MODULE([FABRIC], [libfabric >= 1.17], [libfabric-dev])
+WEFT_REQUIRE_MODULE([VERBS], [libibverbs], [libibverbs-dev])
+WEFT_REQUIRE_MODULE([RDMACM], [librdmacm], [librdmacm-dev])
+WEFT_REQUIRE_MODULE([CMOCKA], [cmocka], [libcmocka-dev])
+WEFT_REQUIRE_HEADER([boost/intrusive/list.hpp], [libboost-dev])
+WEFT_REQUIRE_HEADER([CLI/Version.hpp], [libcli11-dev])
+WEFT_REPORT_MISSING
+
+AC_ARG_ENABLE([werror],
+  [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
+WARNING_FLAGS="-Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers"
+AS_IF([test "$enable_werror" = yes], [WARNING_FLAGS="$WARNING_FLAGS -Werror"])
+AC_SUBST([WARNING_FLAGS])
+
+AC_ARG_WITH([sanitizer],
+  [AS_HELP_STRING([--with-sanitizer=LIST], [build with -fsanitize=LIST, such as address,undefined])])
+AS_IF([test -n "$with_sanitizer" && test "$with_sanitizer" != no],
+  [SANITIZER_FLAGS="-fsanitize=$with_sanitizer -fno-sanitize-recover=all -fno-omit-frame-pointer"])
+AC_SUBST([SANITIZER_FLAGS])
+
+AC_CONFIG_FILES([Makefile])
+AC_OUTPUT
