@@ -33,5 +33,8 @@ AS_IF([test -n "$with_sanitizer" && test "$with_sanitizer" != no],
   [SANITIZER_FLAGS="-fsanitize=$with_sanitizer -fno-sanitize-recover=all -fno-omit-frame-pointer"])
 AC_SUBST([SANITIZER_FLAGS])
 
+dnl Without -no-install, libtool would put a shell script in front of a test program.
+AC_SUBST([TEST_LDFLAGS], ['$(AM_LDFLAGS) -no-install'])
+
 AC_CONFIG_FILES([Makefile])
 AC_OUTPUT

@@ -1,3 +1,45 @@
+# TESTS run on softnic, and the programs among them again under ASan with UBSan. A folder's local.mk
+# also lists a test here to have it run elsewhere; docs/testing.md has the details.
+THREADED_TESTS =
+GUEST_TESTS =
+LONG_TESTS =
+LONG_GUEST_TESTS =
+
 include test/unit/local.mk
 include test/api/local.mk
 include test/softnic/local.mk
+include test/tools/local.mk
+
+EXTRA_DIST += test/cache.sh test/cases.awk test/driver test/suite test/summary test/tap.sh \
+  test/vm/image test/vm/init test/vm/run test/vm/session
+
+LOG_DRIVER = $(srcdir)/test/driver
+export WEFT_SANITIZER = $(SANITIZER_FLAGS)
+
+# Each suite leaves its results in results/NAME, and fails if a case did.
+PROGRAM_TESTS = $(filter-out %.sh,$(TESTS))
+TEST_RUNTIME = prov/libweft-fi.la util/softnic/libweft-softnic.la util/run/weft-run
+run_suite = $(srcdir)/test/suite $(1) results/$(@:check-%=%) $(2); \
+  $(if $(NO_SUMMARY),,$(srcdir)/test/summary results/$(@:check-%=%))
+
+.PHONY: build-tests build-programs build-threaded
+build-tests: all $(check_PROGRAMS) $(check_LTLIBRARIES)
+build-programs: $(TEST_RUNTIME) $(PROGRAM_TESTS)
+build-threaded: $(TEST_RUNTIME) $(THREADED_TESTS)
+
+.PHONY: check-softnic check-programs check-threaded check-verbs check-long check-long-verbs
+check-softnic: build-tests
+	@$(call run_suite,softnic,$(TESTS))
+check-programs: build-programs
+	@$(call run_suite,softnic,$(PROGRAM_TESTS))
+check-threaded: build-threaded
+	@$(call run_suite,softnic,$(THREADED_TESTS))
+check-verbs: build-tests
+	@$(call run_suite,verbs,$(GUEST_TESTS))
+check-long: build-tests
+	@export WEFT_TEST_TIMEOUT=7200; $(call run_suite,softnic,$(LONG_TESTS))
+check-long-verbs: build-tests
+	@export WEFT_TEST_TIMEOUT=7200 WEFT_TEST_MEMORY=14336; $(call run_suite,verbs,$(LONG_GUEST_TESTS))
+
+clean-local:
+	rm -rf results

@@ -1,0 +1,28 @@
+#!/bin/bash
+# test/vm/run carries a command to a guest and its results back, and keeps the guest to itself.
+# shellcheck disable=SC2016 # Inner shells expand the quoted text.
+# shellcheck source=test/tap.sh
+source "$WEFT_SOURCE/test/tap.sh"
+
+vm=$WEFT_SOURCE/test/vm/run
+words=('' 'two  words' '$HOME' '*' "it's" $'new\nline')
+share=$scratch/a,share
+mkdir "$share"
+
+check "the exit status comes back" exits_with 42 bash -c '"${@:2}" >"$1/out" 2>"$1/err"' - "$scratch" \
+  "$vm" --share "$share" bash -c 'printf "<%s>" "${@:2}"; echo problem >/dev/stderr
+    touch "$1/discarded"; ip route show default >"$WEFT_SHARE/routes"; seq 200000; exit 42' \
+  - "$scratch" "${words[@]}"
+check "arguments stay text, and all output arrives" \
+  cmp "$scratch/out" <(printf '<%s>' "${words[@]}" && seq 200000)
+check "standard error stays apart" equal problem "$(tail -n 1 "$scratch/err")"
+check "writes outside the share are discarded" test ! -e "$scratch/discarded"
+check "the guest has no route out" cmp "$share/routes" /dev/null
+check "the time limit ends a guest" exits_with 124 "$vm" --timeout 2 sleep 600
+check "two guests reach each other over RoCE, and one can die" "$vm" --timeout 300 --pair bash -c '
+  [[ $WEFT_GUEST == 2 ]] || exec rping -s -C 10 -V -a "$WEFT_ADDRESS"
+  until rping -c -C 10 -V -a "$WEFT_PEER_ADDRESS"; do sleep 0.2; done
+  /run/weft/die; exit 1'
+check "a failure in either guest is the result" \
+  exits_with 3 "$vm" --timeout 300 --pair bash -c '((WEFT_GUEST == 1)) && sleep 600; exit 3'
+finish
