@@ -33,6 +33,13 @@ AS_IF([test -n "$with_sanitizer" && test "$with_sanitizer" != no],
   [SANITIZER_FLAGS="-fsanitize=$with_sanitizer -fno-sanitize-recover=all -fno-omit-frame-pointer"])
 AC_SUBST([SANITIZER_FLAGS])
 
+AC_ARG_WITH([fabtests],
+  [AS_HELP_STRING([--with-fabtests=DIR], [prefix of the fabtests that the long tests run])])
+AS_CASE([$with_fabtests], [""|yes|no], [],
+  [AS_IF([test -f "$with_fabtests/bin/runfabtests.sh"], [FABTESTS_PREFIX=$with_fabtests],
+    [AC_MSG_ERROR([$with_fabtests/bin/runfabtests.sh does not exist])])])
+AC_SUBST([FABTESTS_PREFIX])
+
 dnl Without -no-install, libtool would put a shell script in front of a test program.
 AC_SUBST([TEST_LDFLAGS], ['$(AM_LDFLAGS) -no-install'])
 

@@ -9,9 +9,10 @@ include test/unit/local.mk
 include test/api/local.mk
 include test/softnic/local.mk
 include test/tools/local.mk
+include test/fabtests/local.mk
 
-EXTRA_DIST += test/cache.sh test/cases.awk test/driver test/suite test/summary test/tap.sh \
-  test/vm/image test/vm/init test/vm/run test/vm/session
+EXTRA_DIST += test/cache.sh test/cases.awk test/driver test/isolated test/pair.sh test/suite \
+  test/summary test/tap.sh test/vm/image test/vm/init test/vm/run test/vm/session
 
 LOG_DRIVER = $(srcdir)/test/driver
 export WEFT_SANITIZER = $(SANITIZER_FLAGS)

@@ -10,14 +10,16 @@ trap 'rm -rf "$scratch"' EXIT
 # Passes if COMMAND succeeds. COMMAND runs in a subshell, and its output is shown as comments. A
 # function must chain its steps with && or return early, as only its status counts.
 check() {
-  local behaviour=$1 result=ok
-  shift
-  if ! ("$@") >"$scratch/case.log" 2>&1; then
-    result='not ok'
-    failures=$((failures + 1))
-  fi
+  local status=0
+  ("${@:2}") >"$scratch/case.log" 2>&1 || status=$?
   awk '{ print "# " $0 }' "$scratch/case.log"
-  echo "$result - $behaviour"
+  if ((status == 0)); then echo "ok - $1"; else fail "$1"; fi
+}
+
+# fail BEHAVIOUR
+fail() {
+  echo "not ok - $1"
+  failures=$((failures + 1))
 }
 
 # skip BEHAVIOUR REASON
