@@ -1,0 +1,12 @@
+// The tables of an endpoint's data calls.
+#pragma once
+
+#include "endpoint/endpoint.hpp"
+
+namespace weft::abi {
+
+/// Sets `msg`, `tagged`, `rma`, `atomic` and `collective`. Call it when the handle is made, and
+/// again when it is enabled or its flags change: the fastest tables depend on both.
+void install_transfer_tables(EndpointHandle& handle);
+
+}  // namespace weft::abi

@@ -1,0 +1,81 @@
+#include "base/address.hpp"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+
+namespace weft {
+
+Result<Address> Address::from(const void* socket_address, size_t length) {
+  if (socket_address == nullptr || length < sizeof(sockaddr_in)) {
+    return invalid("the address is null, or shorter than a sockaddr_in");
+  }
+  Address address;
+  std::memcpy(&address.storage_, socket_address, sizeof(sa_family_t));
+  if (address.family() != AF_INET && address.family() != AF_INET6) {
+    return invalid("address family %d is neither AF_INET nor AF_INET6", address.family());
+  }
+  if (length < address.size()) return invalid("%zu bytes are too few for a sockaddr_in6", length);
+  // Padding and flow labels stay zero, so that equal addresses have equal bytes.
+  const size_t meant =
+      address.family() == AF_INET ? offsetof(sockaddr_in, sin_zero) : address.size();
+  std::memcpy(&address.storage_, socket_address, meant);
+  if (address.family() == AF_INET6) address.storage_.v6.sin6_flowinfo = 0;
+  return address;
+}
+
+// The port has the same place in both families.
+uint16_t Address::port() const { return ntohs(storage_.v6.sin6_port); }
+
+Address Address::with_port(uint16_t port) const {
+  Address address = *this;
+  address.storage_.v6.sin6_port = htons(port);
+  return address;
+}
+
+bool Address::is_wildcard() const {
+  return family() == AF_INET ? storage_.v4.sin_addr.s_addr == htonl(INADDR_ANY)
+                             : IN6_IS_ADDR_UNSPECIFIED(&storage_.v6.sin6_addr);
+}
+
+bool Address::is_link_local() const {
+  return family() == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&storage_.v6.sin6_addr);
+}
+
+bool Address::copy_to(void* buffer, size_t* length) const {
+  const size_t room = std::exchange(*length, size());
+  if (buffer == nullptr) return false;
+  std::memcpy(buffer, &storage_, std::min(room, size()));
+  return room >= size();
+}
+
+Text Address::text() const {
+  char host[INET6_ADDRSTRLEN] = "";
+  if (family() == AF_INET) {
+    return Text::format("%s:%u", inet_ntop(AF_INET, &storage_.v4.sin_addr, host, sizeof host),
+                        port());
+  }
+  if (family() == AF_INET6) {
+    return Text::format("[%s]:%u", inet_ntop(AF_INET6, &storage_.v6.sin6_addr, host, sizeof host),
+                        port());
+  }
+  return Text::format("no address");
+}
+
+namespace {
+
+std::string_view identity(const Address& address) {
+  return {reinterpret_cast<const char*>(address.get()), offsetof(sockaddr_in6, sin6_scope_id)};
+}
+
+}  // namespace
+
+bool Address::operator==(const Address& other) const { return identity(*this) == identity(other); }
+
+size_t Address::Hash::operator()(const Address& address) const {
+  return std::hash<std::string_view>()(identity(address));
+}
+
+}  // namespace weft

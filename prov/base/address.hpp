@@ -1,0 +1,57 @@
+// An IPv4 or IPv6 socket address, as a value.
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/error.hpp"
+
+namespace weft {
+
+class Address {
+ public:
+  struct Hash {
+    size_t operator()(const Address& address) const;
+  };
+
+  /// No address.
+  Address() = default;
+
+  /// Copies a sockaddr_in or sockaddr_in6, which need not be aligned. Refuses another family, and a
+  /// `length` too short for the family.
+  static Result<Address> from(const void* socket_address, size_t length = sizeof(sockaddr_in6));
+
+  explicit operator bool() const { return family() != AF_UNSPEC; }
+  sa_family_t family() const { return storage_.any.sa_family; }
+  const sockaddr* get() const { return &storage_.any; }
+  size_t size() const { return family() == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6); }
+
+  /// In host byte order.
+  uint16_t port() const;
+  Address with_port(uint16_t port) const;
+  bool is_wildcard() const;
+  bool is_link_local() const;
+
+  /// As fi_getname and fi_av_lookup want it: copies what fits, and sets `*length` to the whole
+  /// size. False if that wasn't all.
+  bool copy_to(void* buffer, size_t* length) const;
+
+  /// "192.0.2.1:7" or "[2001:db8::1]:7".
+  Text text() const;
+
+  /// Compares family, host and port. A link-local zone is only a local name for a link, and so
+  /// differs between the two ends' views of one address.
+  bool operator==(const Address& other) const;
+
+ private:
+  union {
+    sockaddr_in6 v6;
+    sockaddr_in v4;
+    sockaddr any;
+  } storage_ = {};
+};
+
+}  // namespace weft

@@ -1,0 +1,20 @@
+// Monotonic time in milliseconds. The data path never reads it.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+
+namespace weft {
+
+using Milliseconds = int64_t;
+
+/// A time that never comes, and a wait without a bound.
+inline constexpr Milliseconds kForever = INT64_MAX / 2;
+
+inline Milliseconds now() {
+  timespec time = {};
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * Milliseconds{1000} + time.tv_nsec / 1'000'000;
+}
+
+}  // namespace weft

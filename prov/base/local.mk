@@ -1,0 +1,11 @@
+prov_libweft_la_SOURCES += prov/base/address.cpp prov/base/address.hpp
+prov_libweft_la_SOURCES += prov/base/check.cpp prov/base/check.hpp
+prov_libweft_la_SOURCES += prov/base/clock.hpp
+prov_libweft_la_SOURCES += prov/base/descriptor.cpp prov/base/descriptor.hpp
+prov_libweft_la_SOURCES += prov/base/error.cpp prov/base/error.hpp
+prov_libweft_la_SOURCES += prov/base/log.cpp prov/base/log.hpp
+prov_libweft_la_SOURCES += prov/base/pinned.hpp
+prov_libweft_la_SOURCES += prov/base/pool.hpp
+prov_libweft_la_SOURCES += prov/base/settings.hpp
+prov_libweft_la_SOURCES += prov/base/text.hpp
+prov_libweft_la_SOURCES += prov/base/thread.cpp prov/base/thread.hpp

@@ -1,0 +1,40 @@
+// The FI_WEFT_* settings. None is needed for a correct run.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "base/clock.hpp"
+
+namespace weft {
+
+struct Settings {
+  /// Registers them with libfabric, for `fi_info -e`.
+  static void define();
+  /// Reads the environment as it is now. A value that can't be read gets a warning and the default.
+  static Settings load();
+
+  /// IFACE: the interfaces or devices to offer. Empty offers all.
+  std::vector<std::string> interfaces;
+  /// PEER_TIMEOUT: how long to try to reach a peer.
+  Milliseconds peer_timeout = 30'000;
+  /// LINGER: how long closing an endpoint may wait to deliver what it owes.
+  Milliseconds linger = kForever;
+  /// BUFFER_SIZE: the payload of one engine buffer, from 4 KiB to 1 MiB.
+  size_t buffer_size = size_t{8} << 10;
+  /// EAGER_LIMIT: longer messages go by rendezvous. From 1 KiB to 16 MiB.
+  size_t eager_limit = size_t{32} << 10;
+  /// UNMATCHED_LIMIT: payload that an engine holds for receives not yet posted.
+  size_t unmatched_limit = size_t{64} << 20;
+  /// SEND_QUEUE: work requests on each link, from 2 to 4096.
+  size_t send_queue = 128;
+  /// RECEIVE_QUEUE: receive buffers of each engine, from 2 to 16384.
+  size_t receive_queue = 256;
+  /// CACHE_SIZE: bytes that a domain's registration cache keeps pinned. 0 turns it off.
+  size_t cache_size = size_t{1} << 30;
+  /// STATS: log each endpoint's statistics when it closes.
+  bool statistics = false;
+};
+
+}  // namespace weft

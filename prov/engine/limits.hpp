@@ -1,0 +1,23 @@
+// What an engine endpoint offers, whatever the device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace weft::engine {
+
+/// These two fit the smallest buffer, an atomic with both of its operands.
+inline constexpr size_t kInjectLimit = 1024;
+inline constexpr size_t kAtomicLimit = 1024;
+/// Any size works. This one only has to survive an application's signed arithmetic.
+inline constexpr size_t kMessageLimit = SIZE_MAX >> 1;
+/// What an RDMA write's immediate data holds.
+inline constexpr size_t kCqDataSize = 4;
+/// Of a scalable endpoint, in each direction.
+inline constexpr size_t kContextLimit = 64;
+/// What the handshake leaves of rdma_cm's 56 bytes.
+inline constexpr size_t kConnectionDataLimit = 32;
+/// Reported as the size of the queues. They grow past it.
+inline constexpr size_t kQueueSize = 65536;
+
+}  // namespace weft::engine

@@ -1,0 +1,63 @@
+// Equal buffers in registered memory.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/error.hpp"
+#include "base/pinned.hpp"
+
+namespace weft::memory {
+
+struct Buffer {
+  Buffer* next;  ///< The pool's while the buffer is free.
+  std::byte* bytes;
+  uint32_t key;  ///< The lkey. The memory has local write access, and no remote access.
+};
+
+class BufferPool : Pinned {
+ public:
+  BufferPool(ibv_pd* domain, size_t buffer_size);
+  ~BufferPool();
+
+  /// Adds `count` buffers, aligned to cache lines. Logs nothing.
+  Result<> grow(size_t count);
+
+  /// Null if none is free.
+  Buffer* take() {
+    Buffer* buffer = free_;
+    if (buffer != nullptr) {
+      free_ = buffer->next;
+      --available_;
+    }
+    return buffer;
+  }
+
+  void give(Buffer& buffer) {
+    buffer.next = free_;
+    free_ = &buffer;
+    ++available_;
+  }
+
+  size_t available() const { return available_; }
+  size_t buffer_size() const { return buffer_size_; }
+
+ private:
+  struct Chunk;
+
+  Buffer* free_ = nullptr;
+  size_t available_ = 0;
+  size_t buffer_size_;
+  ibv_pd* domain_;
+  std::vector<std::unique_ptr<Chunk>> chunks_;
+};
+
+/// Logs a failure to register `needed` bytes. If the lock limit is the likely cause, it names the
+/// limit and the need, and the result is FI_WEFT_E_LOCK_LIMIT.
+Failure registration_failed(Error error, size_t needed);
+
+}  // namespace weft::memory

@@ -1,0 +1,36 @@
+// The fabric: the settings that it was opened under, and the event thread.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <memory>
+
+#include "base/error.hpp"
+#include "base/settings.hpp"
+#include "object/object.hpp"
+
+namespace weft {
+
+namespace verbs {
+class EventThread;
+}
+
+// Each object derives from its libfabric structure, so static_cast leads from one to the other.
+// Its constructor sets `fid.fclass` and `fid.context`, and abi/ sets the tables.
+
+class Fabric : public fid_fabric, public Object {
+ public:
+  static Result<std::unique_ptr<Fabric>> open(const fi_fabric_attr& attributes, void* context);
+
+  const Settings& settings() const { return settings_; }
+  verbs::EventThread& events() const { return *events_; }
+  /// The API version that the application asked for.
+  uint32_t version() const { return version_; }
+
+ private:
+  Settings settings_;
+  uint32_t version_ = 0;
+  std::shared_ptr<verbs::EventThread> events_;
+};
+
+}  // namespace weft

@@ -1,0 +1,12 @@
+prov_libweft_la_SOURCES += prov/object/address_vector.hpp
+prov_libweft_la_SOURCES += prov/object/bindings.hpp
+prov_libweft_la_SOURCES += prov/object/completion_queue.hpp
+prov_libweft_la_SOURCES += prov/object/counter.hpp
+prov_libweft_la_SOURCES += prov/object/data_path.cpp prov/object/data_path.hpp
+prov_libweft_la_SOURCES += prov/object/domain.hpp
+prov_libweft_la_SOURCES += prov/object/driver.hpp
+prov_libweft_la_SOURCES += prov/object/event_queue.hpp
+prov_libweft_la_SOURCES += prov/object/fabric.hpp
+prov_libweft_la_SOURCES += prov/object/memory_region.hpp
+prov_libweft_la_SOURCES += prov/object/object.hpp
+prov_libweft_la_SOURCES += prov/object/region_table.hpp

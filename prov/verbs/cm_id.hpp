@@ -1,0 +1,99 @@
+// An rdma_cm id with its queue pair, and the interface through which its events arrive.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <cstddef>
+#include <span>
+
+#include "base/address.hpp"
+#include "base/error.hpp"
+
+namespace weft::verbs {
+
+class CmId;
+class EventThread;
+struct Port;
+
+// What the InfiniBand CM's messages leave for private data in the TCP port space.
+inline constexpr size_t kConnectDataLimit = 56;
+inline constexpr size_t kAcceptDataLimit = 196;
+inline constexpr size_t kRejectDataLimit = 148;
+
+/// A copy of an event that has been acknowledged, so a handler may destroy the id.
+struct CmEvent {
+  rdma_cm_event_type type;
+  int status;
+  /// Zero-padded to the limit by the transport. Valid during the call.
+  std::span<const std::byte> private_data;
+  /// `conn` in the TCP port space, `ud` in the UDP one. In a multicast event, `ud.private_data`
+  /// is the context of the join.
+  decltype(rdma_cm_event::param) parameters;
+
+  Error error() const;
+};
+
+/// Its methods run on the event thread, with the control mutex held.
+class CmHandler {
+ public:
+  virtual void on_cm_event(const CmEvent& event) = 0;
+  /// Only listeners hear this. The request's own events are dropped until it has a handler.
+  virtual void on_request(CmId request, const CmEvent& event);
+
+ protected:
+  ~CmHandler() = default;
+};
+
+/// Declare it after everything that its handler uses, so that events stop first.
+class CmId {
+ public:
+  CmId() = default;
+  CmId(CmId&& other) noexcept : thread_(other.thread_), id_(std::exchange(other.id_, nullptr)) {}
+  CmId& operator=(CmId&& other) noexcept;
+  ~CmId() { reset(); }
+
+  static Result<CmId> create(EventThread& thread, CmHandler* handler,
+                             rdma_port_space space = RDMA_PS_TCP);
+  /// Destroys the queue pair and the id, which disconnects or rejects the peer.
+  void reset();
+
+  explicit operator bool() const { return id_ != nullptr; }
+  rdma_cm_id* get() const { return id_; }
+  ibv_qp* queue_pair() const { return id_->qp; }
+  void set_handler(CmHandler* handler);
+  Address local_address() const;
+  Address peer_address() const;
+
+  Result<> bind(const Address& address);
+  Result<> listen(int backlog);
+  /// `source` may be empty.
+  Result<> resolve_address(const Address& source, const Address& destination);
+  Result<> resolve_route();
+  /// Takes an FI_TC_* value. Call it before resolve_route() or listen().
+  Result<> set_traffic_class(uint32_t traffic_class);
+  /// Refuses a domain of another device than the one that the address led to.
+  Result<> create_queue_pair(ibv_pd* domain, ibv_qp_init_attr& attributes);
+
+  // A reliable connection, with the retry rules that docs/architecture.md explains.
+  Result<> connect(const Port& port, std::span<const std::byte> private_data);
+  /// `request` is the CONNECT_REQUEST's `parameters.conn`.
+  Result<> accept(const Port& port, const rdma_conn_param& request,
+                  std::span<const std::byte> private_data);
+  /// Call it once the queue pair is connected: rdma_cm has a sender wait 655 ms after each
+  /// receiver-not-ready.
+  void shorten_not_ready_delay();
+  Result<> reject(std::span<const std::byte> private_data);
+  /// Moves the queue pair to the error state, which flushes it, and tells the peer if there is one.
+  void disconnect();
+
+ private:
+  friend class EventThread;
+
+  CmId(EventThread& thread, rdma_cm_id* id) : thread_(&thread), id_(id) {}
+  static void dispatch(EventThread& thread, rdma_cm_event* raised);
+
+  EventThread* thread_ = nullptr;
+  rdma_cm_id* id_ = nullptr;
+};
+
+}  // namespace weft::verbs

@@ -1,0 +1,169 @@
+#include "verbs/event_thread.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <new>
+
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "verbs/cm_id.hpp"
+#include "verbs/faults.hpp"
+
+namespace weft::verbs {
+namespace {
+
+/// Never destroyed: static destructors run before libfabric has finished with us.
+struct Shared {
+  std::mutex mutex;
+  std::weak_ptr<EventThread> thread;
+  pid_t process = 0;
+};
+
+Shared& shared_state() {
+  alignas(Shared) static std::byte storage[sizeof(Shared)];
+  static Shared& state = *new (storage) Shared;
+  return state;
+}
+
+DeviceEvent copy_of(const ibv_async_event& event) {
+  const fi_weft_error code = device_error(event.event_type).code();
+  if (code == FI_WEFT_E_PORT_DOWN || code == FI_WEFT_E_PORT_CHANGED) {
+    return {.type = event.event_type, .port = event.element.port_num};
+  }
+  return {.type = event.event_type, .element = event.element.qp};
+}
+
+}  // namespace
+
+void Timer::start(Milliseconds delay) {
+  const auto lock = thread_.lock();
+  stop();
+  when_ = now() + delay;
+  if (thread_.timers_.insert(*this) == thread_.timers_.begin()) thread_.set_alarm();
+}
+
+void Timer::stop() {
+  const auto lock = thread_.lock();
+  if (is_linked()) thread_.timers_.erase(thread_.timers_.iterator_to(*this));
+}
+
+Result<> DeviceWatch::start(ibv_context* context) {
+  const auto lock = thread_.lock();
+  std::vector<ibv_context*>& devices = thread_.devices_;
+  devices.reserve(devices.size() + 1);
+  thread_.watches_.reserve(thread_.watches_.size() + 1);
+  if (std::ranges::count(devices, context) == 0) {
+    WEFT_TRY(make_nonblocking(context->async_fd));
+    WEFT_TRY(thread_.poller_.add(context->async_fd));
+    devices.push_back(context);
+  }
+  thread_.watches_.push_back(this);
+  context_ = context;
+  return {};
+}
+
+DeviceWatch::~DeviceWatch() {
+  if (context_ == nullptr) return;
+  const auto lock = thread_.lock();
+  std::erase(thread_.watches_, this);
+  if (std::ranges::count(thread_.watches_, context_, &DeviceWatch::context_) == 0 &&
+      std::erase(thread_.devices_, context_) != 0) {
+    thread_.poller_.remove(context_->async_fd);
+  }
+}
+
+Result<std::shared_ptr<EventThread>> EventThread::shared() {
+  Shared& state = shared_state();
+  const std::lock_guard guard(state.mutex);
+  // A forked child has its parent's object, but not the thread.
+  if (std::exchange(state.process, getpid()) != getpid()) state.thread.reset();
+  std::shared_ptr<EventThread> thread = state.thread.lock();
+  if (thread == nullptr) {
+    thread = std::make_shared<EventThread>();
+    WEFT_TRY(thread->start());
+    state.thread = thread;
+  }
+  return thread;
+}
+
+Result<> EventThread::start() {
+  poller_ = WEFT_TRY(Poller::open());
+  alarm_ = WEFT_TRY(Alarm::open());
+  channel_ = WEFT_TRY(check_pointer(FI_WEFT_E_CREATE_EVENT_CHANNEL, rdma_create_event_channel()));
+  WEFT_TRY(make_nonblocking(channel_->fd));
+  WEFT_TRY(poller_.add(channel_->fd));
+  WEFT_TRY(poller_.add(alarm_.descriptor()));
+  return thread_.start<&EventThread::run>("weft-events", *this);
+}
+
+EventThread::~EventThread() {
+  {
+    const auto held = lock();
+    stopping_ = true;
+    alarm_.set(0);
+  }
+  thread_.join();
+  if (channel_ != nullptr) rdma_destroy_event_channel(channel_);
+}
+
+void EventThread::run() {
+  // One event of each kind for each hold of the mutex, so that a storm starves nobody.
+  for (bool busy = false;;) {
+    if (!busy) poller_.wait(kForever);
+    const auto held = lock();
+    if (stopping_) return;
+    try {
+      busy = dispatch_cm_event();
+      busy |= dispatch_device_event();
+      busy |= dispatch_timer();
+    } catch (const std::bad_alloc&) {
+      WEFT_WARN("out of memory while handling a connection event");
+    }
+    if (!busy) set_alarm();
+  }
+}
+
+bool EventThread::dispatch_cm_event() {
+  rdma_cm_event* event = nullptr;
+  if (rdma_get_cm_event(channel_, &event) != 0) return false;
+  CmId::dispatch(*this, event);
+  return true;
+}
+
+bool EventThread::dispatch_device_event() {
+  for (ibv_context* device : devices_) {
+    ibv_async_event raised = {};
+    DeviceEvent event = {.type = IBV_EVENT_DEVICE_FATAL};
+    if (ibv_get_async_event(device, &raised) == 0) {
+      event = copy_of(raised);
+      ibv_ack_async_event(&raised);
+    } else if (errno == EIO) {
+      // The device was unplugged, and its descriptor stays readable for ever.
+      poller_.remove(device->async_fd);
+      std::erase(devices_, device);
+    } else {
+      continue;
+    }
+    if (event.type != IBV_EVENT_QP_LAST_WQE_REACHED) {
+      WEFT_INFO("%s: %s", device->device->name, device_error(event.type).sentence().c_str());
+    }
+    for (DeviceWatch* watch : watches_) {
+      if (watch->context_ == device) watch->handler_.on_device_event(event);
+    }
+    return true;
+  }
+  return false;
+}
+
+bool EventThread::dispatch_timer() {
+  if (timers_.empty() || timers_.begin()->when_ > now()) return false;
+  Timer& timer = *timers_.begin();
+  timers_.erase(timers_.begin());
+  timer.expire_(timer.argument_);
+  return true;
+}
+
+void EventThread::set_alarm() { alarm_.set(timers_.empty() ? kForever : timers_.begin()->when_); }
+
+}  // namespace weft::verbs

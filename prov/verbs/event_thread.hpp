@@ -1,0 +1,115 @@
+// The thread that sleeps on rdma_cm events, device events and timers.
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+
+#include <boost/intrusive/set.hpp>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/descriptor.hpp"
+#include "base/thread.hpp"
+
+namespace weft::verbs {
+
+class EventThread;
+
+/// Calls back on the event thread, once for each start().
+class Timer : public boost::intrusive::set_base_hook<>, Pinned {
+ public:
+  /// `expire` runs with the control mutex held, and may destroy the timer.
+  Timer(EventThread& thread, void (*expire)(void*), void* argument)
+      : thread_(thread), expire_(expire), argument_(argument) {}
+  ~Timer() { stop(); }
+
+  /// A timer that calls `owner.*kExpire`.
+  template <auto kExpire, typename Owner>
+  static Timer calling(EventThread& thread, Owner& owner) {
+    return {thread, [](void* argument) { (static_cast<Owner*>(argument)->*kExpire)(); }, &owner};
+  }
+
+  void start(Milliseconds delay);
+  void stop();
+
+  bool operator<(const Timer& other) const { return when_ < other.when_; }
+
+ private:
+  friend class EventThread;
+
+  EventThread& thread_;
+  void (*expire_)(void*);
+  void* argument_;
+  Milliseconds when_ = 0;
+};
+
+struct DeviceEvent {
+  ibv_event_type type;
+  int port = 0;  ///< Of a port's event.
+  /// The ibv_qp, ibv_cq or ibv_srq of another event. Only for comparing: it may be gone.
+  const void* element = nullptr;
+};
+
+class DeviceHandler {
+ public:
+  /// Hears every event of the device, other owners' too, with the control mutex held.
+  virtual void on_device_event(const DeviceEvent& event) = 0;
+
+ protected:
+  ~DeviceHandler() = default;
+};
+
+/// Passes a device's events to a handler for as long as it exists.
+class DeviceWatch : Pinned {
+ public:
+  DeviceWatch(EventThread& thread, DeviceHandler& handler) : thread_(thread), handler_(handler) {}
+  ~DeviceWatch();
+
+  Result<> start(ibv_context* context);
+
+ private:
+  friend class EventThread;
+
+  EventThread& thread_;
+  DeviceHandler& handler_;
+  ibv_context* context_ = nullptr;
+};
+
+/// One serves every fabric of a process: they share librdmacm's device contexts, and two readers
+/// would steal each other's device events.
+class EventThread : Pinned {
+ public:
+  static Result<std::shared_ptr<EventThread>> shared();
+  ~EventThread();
+
+  /// Takes the control mutex. Every handler and timer runs under it, from before its event is
+  /// fetched, and CM ids are destroyed under it: so no event can reach an owner that is gone.
+  /// A domain's lock comes before it, and so a handler never takes that.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
+
+  rdma_event_channel* channel() const { return channel_; }
+
+ private:
+  friend class Timer;
+  friend class DeviceWatch;
+
+  Result<> start();
+  void run();
+  bool dispatch_cm_event();
+  bool dispatch_device_event();
+  bool dispatch_timer();
+  void set_alarm();
+
+  std::recursive_mutex mutex_;
+  rdma_event_channel* channel_ = nullptr;
+  Poller poller_;
+  Alarm alarm_;
+  boost::intrusive::multiset<Timer> timers_;
+  std::vector<DeviceWatch*> watches_;
+  std::vector<ibv_context*> devices_;  // Those of the watches, once each.
+  bool stopping_ = false;
+  Thread thread_;
+};
+
+}  // namespace weft::verbs

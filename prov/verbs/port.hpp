@@ -1,0 +1,40 @@
+// The RDMA ports of this machine, and what each can do.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/address.hpp"
+#include "base/error.hpp"
+
+namespace weft::verbs {
+
+/// An IP address that leads to a port.
+struct PortAddress {
+  Address address;
+  std::string interface;
+};
+
+struct Port {
+  /// The libfabric domain's name: the device's, with ":N" for a port other than the first.
+  std::string name;
+  /// librdmacm's own, which it keeps open and which every CM id on this device shares.
+  ibv_context* context = nullptr;
+  uint8_t number = 1;
+  ibv_device_attr device = {};
+  ibv_port_attr attributes = {};
+  /// The most inline bytes that a queue pair took, up to 256. Verbs has no query for it.
+  uint32_t max_inline = 0;
+  /// Preferred first.
+  std::vector<PortAddress> addresses;
+};
+
+/// Every active InfiniBand or RoCE port that has an IP address.
+Result<std::vector<Port>> usable_ports();
+
+Result<Port> find_port(std::string_view name);
+
+}  // namespace weft::verbs

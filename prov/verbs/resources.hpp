@@ -1,0 +1,53 @@
+// Owners for what libibverbs creates.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <memory>
+
+#include "base/error.hpp"
+
+namespace weft::verbs {
+
+struct Destroy {
+  void operator()(ibv_pd* domain) const { ibv_dealloc_pd(domain); }
+  void operator()(ibv_mr* region) const { ibv_dereg_mr(region); }
+  void operator()(ibv_srq* queue) const { ibv_destroy_srq(queue); }
+  void operator()(ibv_cq* queue) const { ibv_destroy_cq(queue); }
+  void operator()(ibv_qp* queue_pair) const { ibv_destroy_qp(queue_pair); }
+  void operator()(ibv_ah* handle) const { ibv_destroy_ah(handle); }
+  void operator()(ibv_comp_channel* channel) const { ibv_destroy_comp_channel(channel); }
+};
+
+template <typename T>
+using Owned = std::unique_ptr<T, Destroy>;
+
+Result<Owned<ibv_pd>> allocate_protection_domain(ibv_context* context);
+
+/// Logs nothing: callers often have another way to go.
+Result<Owned<ibv_mr>> register_memory(ibv_pd* domain, const void* address, size_t length,
+                                      unsigned access);
+
+Result<Owned<ibv_srq>> create_shared_receive_queue(ibv_pd* domain, uint32_t depth, uint32_t sges);
+
+/// A hardware CQ, with a channel to sleep on.
+class CompletionQueue {
+ public:
+  static Result<CompletionQueue> create(ibv_context* context, int depth);
+
+  ibv_cq* get() const { return queue_.get(); }
+  /// The number of completions, or a negative number if the device failed.
+  int poll(ibv_wc* completions, int count) const { return ibv_poll_cq(get(), count, completions); }
+
+  /// Makes descriptor() unreadable until the next completion arrives. Poll once more afterwards:
+  /// completions that are there already raise no event.
+  Result<> arm() const;
+  int descriptor() const { return channel_->fd; }
+
+ private:
+  Owned<ibv_comp_channel> channel_;
+  Owned<ibv_cq> queue_;
+};
+
+}  // namespace weft::verbs
