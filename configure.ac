@@ -21,6 +21,10 @@ WEFT_REQUIRE_HEADER([boost/intrusive/list.hpp], [libboost-dev])
 WEFT_REQUIRE_HEADER([CLI/Version.hpp], [libcli11-dev])
 WEFT_REPORT_MISSING
 
+dnl Only the benchmark uses UCX, as a peer to compare with.
+PKG_CHECK_MODULES([UCX], [ucx], [have_ucx=yes], [have_ucx=no])
+AM_CONDITIONAL([HAVE_UCX], [test "$have_ucx" = yes])
+
 AC_ARG_ENABLE([werror],
   [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
 WARNING_FLAGS="-Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers"

@@ -10,6 +10,7 @@ include test/api/local.mk
 include test/softnic/local.mk
 include test/tools/local.mk
 include test/fabtests/local.mk
+include test/perf/local.mk
 
 EXTRA_DIST += test/cache.sh test/cases.awk test/driver test/isolated test/pair.sh test/suite \
   test/summary test/tap.sh test/vm/image test/vm/init test/vm/run test/vm/session

@@ -1,0 +1,19 @@
+bin_PROGRAMS += util/perf/weft-perf
+util_perf_weft_perf_SOURCES = \
+  util/perf/channel.cpp util/perf/channel.hpp \
+  util/perf/command_line.cpp \
+  util/perf/fabric_transport.cpp \
+  util/perf/main.cpp \
+  util/perf/plan.hpp \
+  util/perf/report.cpp util/perf/report.hpp \
+  util/perf/resolve.hpp \
+  util/perf/session.cpp util/perf/session.hpp \
+  util/perf/survey.cpp util/perf/survey.hpp \
+  util/perf/traffic.cpp util/perf/traffic.hpp \
+  util/perf/transport.hpp \
+  util/perf/verbs_transport.cpp
+util_perf_weft_perf_LDADD = $(FABRIC_LIBS) $(RDMACM_LIBS) $(VERBS_LIBS)
+
+EXTRA_DIST += util/perf/count \
+  util/perf/weftbench/__init__.py util/perf/weftbench/callgrind.py util/perf/weftbench/loops.py \
+  util/perf/weftbench/process.py

@@ -1,0 +1,117 @@
+#include "meter.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+// The loops run without valgrind too, which is how they are debugged.
+#if __has_include(<valgrind/callgrind.h>)
+#include <valgrind/callgrind.h>
+#else
+#define CALLGRIND_START_INSTRUMENTATION
+#define CALLGRIND_STOP_INSTRUMENTATION
+#define CALLGRIND_TOGGLE_COLLECT
+#define CALLGRIND_ZERO_STATS
+#define CALLGRIND_DUMP_STATS
+#endif
+
+enum { kDeadlineSeconds = 600, kLargestNumber = 1000000 };
+
+static unsigned wait_us;
+static unsigned late_reads;
+
+void fail(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  fprintf(stderr, "%s: ", program_invocation_short_name);
+  vfprintf(stderr, format, arguments);
+  va_end(arguments);
+  fputc('\n', stderr);
+  _exit(1);
+}
+
+static unsigned parse_number(const char* name, unsigned least) {
+  char* end = NULL;
+  const unsigned long value = strtoul(optarg, &end, 10);
+  if (end == optarg || *end != '\0' || value < least || value > kLargestNumber) {
+    fail("--%s takes a number from %u to %d, not '%s'", name, least, kLargestNumber, optarg);
+  }
+  return (unsigned)value;
+}
+
+// A thousand endpoints need more descriptors than the usual soft limit.
+static void allow_all_descriptors(void) {
+  struct rlimit limit;
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+struct options parse_options(int argc, char** argv) {
+  static const struct option kKnown[] = {
+      {"loop", required_argument, NULL, 'l'},
+      {"provider", required_argument, NULL, 'p'},
+      {"address", required_argument, NULL, 'a'},
+      {"messages", required_argument, NULL, 'm'},
+      {"warm-up", required_argument, NULL, 'u'},
+      {"depth", required_argument, NULL, 'd'},
+      {"peers", required_argument, NULL, 'n'},
+      {"wait-us", required_argument, NULL, 'w'},
+      {NULL, 0, NULL, 0},
+  };
+  // The default counts are multiples of every usual batch size, so batched work averages out.
+  struct options options = {.loop = "plain",
+                            .provider = "weft",
+                            .address = getenv("WEFT_ADDRESS"),
+                            .messages = 640,
+                            .warm_up = 384,
+                            .depth = 1,
+                            .peers = 1};
+  for (int key; (key = getopt_long(argc, argv, "", kKnown, NULL)) != -1;) {
+    if (key == 'l') options.loop = optarg;
+    if (key == 'p') options.provider = optarg;
+    if (key == 'a') options.address = optarg;
+    if (key == 'm') options.messages = parse_number("messages", 1);
+    if (key == 'u') options.warm_up = parse_number("warm-up", 0);
+    if (key == 'd') options.depth = parse_number("depth", 1);
+    if (key == 'n') options.peers = parse_number("peers", 1);
+    if (key == 'w') options.wait_us = parse_number("wait-us", 0);
+    if (key == '?') {
+      fail("options: --loop --provider --address --messages --warm-up --depth --peers --wait-us");
+    }
+  }
+  if (optind != argc) fail("unexpected argument '%s'", argv[optind]);
+  allow_all_descriptors();
+  alarm(kDeadlineSeconds);
+  return options;
+}
+
+void measure(const struct options* options, void (*step)(uint64_t sequence)) {
+  wait_us = options->wait_us;
+  uint64_t sequence = 0;
+  while (sequence < options->warm_up) step(sequence++);
+  late_reads = 0;
+
+  const uint64_t end = sequence + options->messages;
+  CALLGRIND_START_INSTRUMENTATION;
+  CALLGRIND_ZERO_STATS;
+  while (sequence < end) step(sequence++);
+  CALLGRIND_DUMP_STATS;
+  CALLGRIND_STOP_INSTRUMENTATION;
+
+  printf("{\"messages\": %u, \"late_reads\": %u}\n", options->messages, late_reads);
+  fflush(stdout);
+}
+
+void wait_until_landed(void) {
+  if (wait_us == 0) return;
+  CALLGRIND_TOGGLE_COLLECT;  // For this thread alone: a provider's helper threads still count.
+  usleep(wait_us);
+  CALLGRIND_TOGGLE_COLLECT;
+}
+
+void note_late_read(void) { ++late_reads; }

@@ -1,0 +1,35 @@
+// What the counting loops share: their command line, and the window that callgrind counts.
+#pragma once
+
+#include <stdint.h>
+
+enum {
+  kSenderReadsEvery = 16,  // Messages between two looks of the sender at its completions.
+};
+
+struct options {
+  const char* loop;
+  const char* provider;
+  const char* address;  // Of the device. NULL leaves the choice to the provider.
+  unsigned messages;
+  unsigned warm_up;
+  unsigned depth;    // Receives or unmatched messages that wait, the measured one included.
+  unsigned peers;    // Connected peers, the measured one included.
+  unsigned wait_us;  // How long a message needs to land.
+};
+
+/// Prints the reason and exits with status 1.
+__attribute__((noreturn, format(printf, 1, 2))) void fail(const char* format, ...);
+
+/// Also arms a deadline for the whole process, so that no loop needs to read a clock.
+struct options parse_options(int argc, char** argv);
+
+/// Warms up, then calls `step` once for each message with callgrind counting, and prints the
+/// number of messages and of late reads as JSON.
+void measure(const struct options* options, void (*step)(uint64_t sequence));
+
+/// Sleeps while a message travels. The sleep isn't counted.
+void wait_until_landed(void);
+
+/// Records that a read came before its message had landed, which inflates the count.
+void note_late_read(void);

@@ -1,0 +1,269 @@
+// The path-length loops: two endpoints in one process pass 8-byte messages one at a time, so that
+// callgrind can count what a message costs. Only the public API is used, so any provider will do.
+#include <rdma/fi_tagged.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "meter.h"
+#include "nodes.h"
+
+enum {
+  kOpenMpiEntries = 100,  // How many entries each MPI asks one fi_cq_read for.
+  kMpichEntries = 8,
+  kMostUnreported = 64,  // Sends whose completions may lag before the sender waits for them.
+  kSendSlots = 2 * kMostUnreported,
+  kBystanders = 8,  // Other sources, when matching is by source.
+  kRank = 1,        // Both MPIs send the source's rank as CQ data.
+};
+
+// Both MPIs put a communicator above the user's tag, and ignore their protocol's bits.
+static const uint64_t kTag = 42;
+static const uint64_t kOpenMpiTag = (UINT64_C(3) << 34) | 42;
+static const uint64_t kOpenMpiIgnored = UINT64_C(1) << 32;
+static const uint64_t kMpichTag = (UINT64_C(3) << 31) | 42;
+static const uint64_t kMpichIgnored = UINT64_C(7) << 53;
+static const uint64_t kFirstDecoyTag = 1 << 20;
+
+static struct options options;
+static struct network network;
+static struct node sender;
+static struct node receiver;
+
+// One block, so that one registration covers it where a provider wants that.
+static struct {
+  uint64_t received;
+  uint64_t sent[kSendSlots];
+} payloads;
+static void* descriptor;
+static struct fi_context2 receive_context;
+static struct fi_context2 send_contexts[kSendSlots];
+static size_t unreported_sends;
+static struct fi_cq_tagged_entry entries[kOpenMpiEntries];
+
+// Steps that the loops share.
+
+static void read_sender(void) { unreported_sends -= read_cq(&sender, entries, kMostUnreported); }
+
+/// Whether a call that gave `result` must be made again.
+static bool refused(ssize_t result) {
+  if (result == 0) return false;
+  if (result != -FI_EAGAIN) must("posting", result);
+  read_sender();
+  drive(&receiver);
+  return true;
+}
+
+static void post_receive(fi_addr_t source, uint64_t tag, uint64_t ignored) {
+  MUST(fi_trecv(receiver.endpoint, &payloads.received, sizeof(uint64_t), NULL, source, tag, ignored,
+                &receive_context));
+}
+
+static void inject_sequence(uint64_t sequence, uint64_t tag) {
+  while (refused(fi_tinject(sender.endpoint, &sequence, sizeof sequence, receiver.address, tag))) {
+  }
+}
+
+/// Fills the buffer of a send that will be reported, and returns its slot.
+static size_t take_send_slot(uint64_t sequence) {
+  const size_t slot = sequence % kSendSlots;
+  payloads.sent[slot] = sequence;
+  ++unreported_sends;
+  return slot;
+}
+
+static void finish_message(uint64_t sequence, size_t entries_asked) {
+  while (read_cq(&receiver, entries, entries_asked) == 0) {
+    note_late_read();
+    read_sender();
+    wait_until_landed();
+  }
+  if (entries[0].op_context != &receive_context || payloads.received != sequence) {
+    fail("message %lu arrived wrongly", (unsigned long)sequence);
+  }
+  if (sequence % kSenderReadsEvery != 0) return;
+  read_sender();
+  while (unreported_sends > kMostUnreported) {
+    drive(&receiver);
+    wait_until_landed();
+    read_sender();
+  }
+}
+
+// One message of each loop.
+
+static void posted_message(uint64_t sequence, fi_addr_t source, uint64_t tag) {
+  post_receive(source, tag, 0);
+  inject_sequence(sequence, tag);
+  wait_until_landed();
+  finish_message(sequence, 1);
+}
+
+static void unmatched_message(uint64_t sequence, fi_addr_t source, uint64_t tag) {
+  inject_sequence(sequence, tag);
+  wait_until_landed();
+  drive(&receiver);
+  post_receive(source, tag, 0);
+  finish_message(sequence, 1);
+}
+
+static void plain(uint64_t sequence) { posted_message(sequence, FI_ADDR_UNSPEC, kTag); }
+
+// A new tag for every message, so that the figure isn't one lucky or unlucky hash bucket's.
+static void posted_by_tag(uint64_t sequence) { posted_message(sequence, FI_ADDR_UNSPEC, sequence); }
+
+static void unmatched_by_tag(uint64_t sequence) {
+  unmatched_message(sequence, FI_ADDR_UNSPEC, sequence);
+}
+
+static void posted_by_source(uint64_t sequence) { posted_message(sequence, sender.address, kTag); }
+
+static void unmatched_by_source(uint64_t sequence) {
+  unmatched_message(sequence, sender.address, kTag);
+}
+
+static void open_mpi(uint64_t sequence) {
+  post_receive(sender.address, kOpenMpiTag, kOpenMpiIgnored);
+  while (refused(fi_tinjectdata(sender.endpoint, &sequence, sizeof sequence, kRank,
+                                receiver.address, kOpenMpiTag))) {
+  }
+  wait_until_landed();
+  finish_message(sequence, kOpenMpiEntries);
+}
+
+static void mpich(uint64_t sequence) {
+  post_receive(sender.address, kMpichTag, kMpichIgnored);
+  const size_t slot = take_send_slot(sequence);
+  while (refused(fi_tsenddata(sender.endpoint, &payloads.sent[slot], sizeof sequence, NULL, kRank,
+                              receiver.address, kMpichTag, &send_contexts[slot]))) {
+  }
+  wait_until_landed();
+  finish_message(sequence, kMpichEntries);
+}
+
+static void empty_read(uint64_t sequence) {
+  (void)sequence;
+  drive(&receiver);
+}
+
+static void direct(uint64_t sequence) {
+  MUST(fi_recv(receiver.endpoint, &payloads.received, sizeof sequence, descriptor, FI_ADDR_UNSPEC,
+               &receive_context));
+  const size_t slot = take_send_slot(sequence);
+  while (refused(fi_send(sender.endpoint, &payloads.sent[slot], sizeof sequence, descriptor,
+                         FI_ADDR_UNSPEC, &send_contexts[slot]))) {
+  }
+  wait_until_landed();
+  finish_message(sequence, 1);
+}
+
+// Setting each loop up.
+
+static void open_rdm_pair(struct fi_info* hints, uint64_t bind_flags) {
+  if (options.depth > 1) hints->rx_attr->size = options.depth;
+  network = open_network(&options, hints);
+  network.bind_flags |= bind_flags;
+  receiver = open_rdm_node(&network);
+  sender = open_rdm_node(&network);
+  if (options.warm_up > 0) greet(&sender, &receiver);
+  for (unsigned peer = 1; peer < options.peers; ++peer) open_peer_of(&network, &receiver);
+}
+
+static struct fi_info* directed_hints(void) {
+  struct fi_info* hints = tagged_hints();
+  hints->caps |= FI_DIRECTED_RECV;
+  return hints;
+}
+
+static struct fi_info* mpi_hints(enum fi_av_type av_type, uint64_t send_flags) {
+  struct fi_info* hints = directed_hints();
+  hints->domain_attr->av_type = av_type;
+  hints->domain_attr->cq_data_size = 4;
+  hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+  hints->tx_attr->op_flags = FI_COMPLETION | send_flags;
+  hints->rx_attr->op_flags = FI_COMPLETION;
+  return hints;
+}
+
+static void open_plain(void) { open_rdm_pair(tagged_hints(), 0); }
+static void open_directed(void) { open_rdm_pair(directed_hints(), 0); }
+static void open_as_open_mpi(void) {
+  open_rdm_pair(mpi_hints(FI_AV_MAP, 0), FI_SELECTIVE_COMPLETION);
+}
+
+static void open_as_mpich(void) {
+  struct fi_info* hints = mpi_hints(FI_AV_TABLE, FI_DELIVERY_COMPLETE);
+  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+  open_rdm_pair(hints, FI_SELECTIVE_COMPLETION);
+}
+
+static void open_direct(void) {
+  struct fi_info* hints = tagged_hints();
+  hints->caps = FI_MSG;
+  hints->mode |= FI_RX_CQ_DATA;
+  hints->ep_attr->type = FI_EP_MSG;
+  hints->domain_attr->mr_mode |= FI_MR_LOCAL;
+  network = open_network(&options, hints);
+  open_connected_nodes(&network, &sender, &receiver);
+  struct fid_mr* region = NULL;
+  MUST(fi_mr_reg(network.domain, &payloads, sizeof payloads, FI_SEND | FI_RECV, 0, 0, 0, &region,
+                 NULL));
+  descriptor = fi_mr_desc(region);
+}
+
+/// What waits ahead of the measured message, and what tells it apart.
+enum decoys { kNoDecoys = 0, kPosted = 1, kUnmatched = 2, kBySource = 4 };
+
+static void lay_decoys(unsigned decoys) {
+  static uint64_t never_filled;
+  static struct fi_context2* contexts;
+  contexts = calloc(options.depth, sizeof *contexts);
+  if (contexts == NULL) fail("out of memory");
+
+  const bool by_source = (decoys & kBySource) != 0;
+  struct node sources[kBystanders];
+  for (int i = 0; i < kBystanders; ++i) {
+    sources[i] = by_source ? open_peer_of(&network, &receiver) : sender;
+  }
+  for (unsigned i = 1; i < options.depth; ++i) {
+    const struct node* source = &sources[i % kBystanders];
+    const uint64_t tag = by_source ? kTag : kFirstDecoyTag + i;
+    if ((decoys & kUnmatched) != 0) {
+      inject(source, &receiver, tag);
+    } else {
+      MUST(fi_trecv(receiver.endpoint, &never_filled, sizeof never_filled, NULL,
+                    by_source ? source->address : FI_ADDR_UNSPEC, tag, 0, &contexts[i]));
+    }
+  }
+  for (int i = 0; i < kBystanders; ++i) greet(&sources[i], &receiver);
+}
+
+static const struct loop {
+  const char* name;
+  void (*open)(void);
+  void (*step)(uint64_t sequence);
+  unsigned decoys;
+} kLoops[] = {
+    {"plain", open_plain, plain, kNoDecoys},
+    {"open-mpi", open_as_open_mpi, open_mpi, kNoDecoys},
+    {"mpich", open_as_mpich, mpich, kNoDecoys},
+    {"posted-by-tag", open_plain, posted_by_tag, kPosted},
+    {"posted-by-source", open_directed, posted_by_source, kPosted | kBySource},
+    {"unmatched-by-tag", open_plain, unmatched_by_tag, kUnmatched},
+    {"unmatched-by-source", open_directed, unmatched_by_source, kUnmatched | kBySource},
+    {"empty-read", open_plain, empty_read, kNoDecoys},
+    {"direct", open_direct, direct, kNoDecoys},
+};
+
+int main(int argc, char** argv) {
+  options = parse_options(argc, argv);
+  for (size_t i = 0; i < sizeof kLoops / sizeof *kLoops; ++i) {
+    const struct loop* loop = &kLoops[i];
+    if (strcmp(loop->name, options.loop) != 0) continue;
+    loop->open();
+    if (loop->decoys != kNoDecoys) lay_decoys(loop->decoys);
+    measure(&options, loop->step);
+    _Exit(0);  // Tearing down isn't what is measured, and takes long with a thousand peers.
+  }
+  fail("no loop is named '%s'", options.loop);
+}

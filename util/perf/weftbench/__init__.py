@@ -1,0 +1,1 @@
+"""Measures weft beside its peers, and writes the figures into docs/performance.md."""

@@ -1,0 +1,125 @@
+"""Runs the loops of test/perf under callgrind, and works out what one message costs."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import callgrind
+from .process import Failure, output_of
+
+MATCHING_LOOPS = ("posted-by-tag", "posted-by-source", "unmatched-by-tag", "unmatched-by-source")
+LOOPS = ("plain", "open-mpi", "mpich", *MATCHING_LOOPS, "empty-read", "direct")
+
+_PARTS = {
+    "own": r"libweft-fi|libfabric|libuc[mpst]",
+    "libc": r"libc\.|libc-|libm\.|libstdc\+\+|libgcc|libpthread|ld-",
+    "loop": r"path-length",
+}
+_ALLOCATOR = re.compile(
+    r"(__libc_)?(malloc|calloc|realloc|free|cfree|memalign|posix_memalign|aligned_alloc)\b"
+    r"|operator (new|delete)"
+)
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str = "plain"
+    provider: str = "weft"  # A libfabric provider, or "ucx".
+    depth: int = 1
+    peers: int = 1
+    messages: int = 640
+    warm_up: int = 384
+
+
+@dataclass(frozen=True)
+class Cost:
+    """For one message, both sides together. The first four are instructions."""
+
+    own: float
+    libc: float
+    device: float
+    loop: float
+    locked: float  # Atomic read-modify-writes in the stack's own code and in libc.
+    system_calls: float
+    allocations: float  # Calls that allocate or free.
+    late_reads: float  # Reads that found nothing yet. The other figures include them.
+
+    @property
+    def total(self) -> float:
+        return self.own + self.libc + self.device + self.loop
+
+
+def part_of(place: callgrind.Place) -> str:
+    """Which of Cost's first four fields a place counts toward."""
+    for part, pattern in _PARTS.items():
+        if re.match(pattern, place.library):
+            return part
+    return "device"
+
+
+def cost_of(profile: callgrind.Profile, messages: int, late_reads: int) -> Cost:
+    instructions = profile.grouped(callgrind.INSTRUCTIONS, part_of)
+    locked = profile.grouped(callgrind.LOCKED_INSTRUCTIONS, part_of)
+    totals = (
+        *(instructions[part] for part in ("own", "libc", "device", "loop")),
+        locked["own"] + locked["libc"],
+        profile.costs[callgrind.SYSTEM_CALLS].total(),
+        sum(calls for name, calls in profile.calls.items() if _ALLOCATOR.match(name)),
+        late_reads,
+    )
+    return Cost(*(total / messages for total in totals))
+
+
+def landing_time_us() -> int:
+    """On softnic a message is there once it is posted. Any other device needs a moment."""
+    return 0 if "libweft-softnic" in os.environ.get("LD_PRELOAD", "") else 3000
+
+
+def run(
+    build: Path, loop: Loop, environment: Mapping[str, str] | None = None
+) -> tuple[Cost, callgrind.Profile]:
+    program = "path-length-ucx" if loop.provider == "ucx" else "path-length"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "profile")
+        command = (
+            *callgrind.VALGRIND,
+            "--callgrind-out-file=" + str(path).replace("%", "%%"),
+            build / "test/perf" / program,
+            f"--loop={loop.name}",
+            f"--provider={loop.provider}",
+            f"--depth={loop.depth}",
+            f"--peers={loop.peers}",
+            f"--messages={loop.messages}",
+            f"--warm-up={loop.warm_up}",
+            f"--wait-us={landing_time_us()}",
+        )
+        output = output_of(command, {**_selecting(loop.provider), **(environment or {})})
+        window = path.with_suffix(".1")
+        if not window.exists():
+            raise Failure(f"{program} was built without valgrind's headers: build it again")
+        with window.open(errors="replace") as lines:
+            profile = callgrind.parse(lines)
+    return cost_of(profile, **json.loads(output.splitlines()[-1])), profile
+
+
+def pinned_bytes(
+    build: Path, provider: str, peers: int, environment: Mapping[str, str] | None = None
+) -> int:
+    """What one endpoint pins: its registrations, or the kernel's figure if that is more."""
+    command = (build / "test/perf/pinned-memory", f"--provider={provider}", f"--peers={peers}")
+    figures = json.loads(output_of(command, {**_selecting(provider), **(environment or {})}))
+    return int(max(figures["registered_bytes"], figures["kernel_pinned_bytes"]))
+
+
+def _selecting(provider: str) -> dict[str, str]:
+    """The settings without which a stack doesn't run on a software device."""
+    if provider == "ucx":
+        return {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_IB_GID_INDEX": "1", "UCX_MEM_EVENTS": "n"}
+    settings = {"FI_PROVIDER": provider.partition(";")[0]}
+    if provider.endswith("ofi_rxm"):
+        settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.
+    return settings

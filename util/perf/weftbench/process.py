@@ -1,0 +1,50 @@
+"""Runs the programs that do the measuring."""
+
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+
+class Failure(Exception):
+    """A measurement that couldn't be made. The message says why."""
+
+
+def output_of(
+    command: Sequence[object], environment: Mapping[str, str] | None = None, timeout: float = 900
+) -> str:
+    """Runs a command with `environment` added to ours. Nothing that it started outlives it."""
+    words = [str(word) for word in command]
+    try:
+        process = subprocess.Popen(
+            words,
+            env={**os.environ, **(environment or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise Failure(f"can't run {words[0]}: {error.strerror}") from error
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired as error:
+        raise Failure(f"{shlex.join(words)} took more than {timeout:g} s") from error
+    finally:
+        if process.poll() is None:
+            _end_group(process)
+    if process.returncode != 0:
+        raise Failure(f"{shlex.join(words)} ended with status {process.returncode}:\n{errors}")
+    return output
+
+
+def _end_group(process: "subprocess.Popen[str]") -> None:
+    os.killpg(process.pid, signal.SIGTERM)  # First politely, so that mpirun ends its ranks.
+    try:
+        process.wait(timeout=5)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
