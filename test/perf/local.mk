@@ -16,3 +16,13 @@ noinst_PROGRAMS += test/perf/path-length-ucx
 test_perf_path_length_ucx_SOURCES = test/perf/path_length_ucx.c $(perf_meter_sources)
 test_perf_path_length_ucx_LDADD = $(UCX_LIBS)
 endif
+
+# -rpath makes libtool build a shared object although nothing installs it.
+check_LTLIBRARIES += test/perf/miswire.la
+test_perf_miswire_la_SOURCES = test/perf/miswire.c
+test_perf_miswire_la_LDFLAGS = -module -avoid-version -rpath $(libdir)
+
+perf_tests = test/perf/examples.sh test/perf/weft-perf.sh
+TESTS += $(perf_tests)
+GUEST_TESTS += test/perf/examples.sh
+EXTRA_DIST += $(perf_tests) test/perf/tap.py test/perf/weft_perf.py

@@ -88,12 +88,7 @@ void add_workload_options(CLI::App& app, Options& options, std::vector<std::stri
 }
 
 void add_placement_options(CLI::App& app, Options& options) {
-  // The connecting side sends its plan, so whatever has been defined so far is not for a listener.
-  const std::vector<CLI::Option*> plan = app.get_options();
   auto* listen = app.add_option("--listen", options.listen, "Wait for one peer at this address");
-  for (CLI::Option* option : plan) {
-    if (option != app.get_help_ptr() && option != app.get_version_ptr()) listen->excludes(option);
-  }
   app.add_option("--connect", options.connect, "Measure against the listener on this host")
       ->excludes(listen);
   app.add_option("--port", options.port, "The listener's TCP port [18550]")
@@ -132,10 +127,14 @@ Options parse_command_line(int argc, char** argv) {
   Options options;
   options.progress = isatty(STDERR_FILENO) != 0;
   std::vector<std::string> sizes;
-  add_workload_options(app, options, sizes);
+  CLI::App* plan = app.add_option_group("What to measure");
+  add_workload_options(*plan, options, sizes);
   add_placement_options(app, options);
   try {
     app.parse(argc, argv);
+    if (options.listen && plan->count_all() != 0) {
+      throw CLI::ValidationError("--listen", "the side that connects says what to measure");
+    }
     complete(options, sizes);
   } catch (const CLI::ParseError& error) {
     std::exit(app.exit(error) == 0 ? 0 : kUsageStatus);

@@ -13,6 +13,7 @@ util_perf_weft_perf_SOURCES = \
   util/perf/transport.hpp \
   util/perf/verbs_transport.cpp
 util_perf_weft_perf_LDADD = $(FABRIC_LIBS) $(RDMACM_LIBS) $(VERBS_LIBS)
+dist_man_MANS += man/weft-perf.1
 
 EXTRA_DIST += util/perf/count \
   util/perf/weftbench/__init__.py util/perf/weftbench/callgrind.py util/perf/weftbench/loops.py \

@@ -62,7 +62,8 @@ class VerbsTransport final : public Transport {
 
   bool try_send(size_t offset, size_t size) override {
     const bool is_inline = size <= inline_size_;
-    ibv_send_wr request{.opcode = IBV_WR_SEND, .send_flags = is_inline ? IBV_SEND_INLINE : 0U};
+    ibv_send_wr request{.opcode = IBV_WR_SEND,
+                        .send_flags = is_inline ? unsigned{IBV_SEND_INLINE} : 0};
     return post(request, buffer_.outgoing(offset), size, !is_inline);
   }
 
