@@ -26,6 +26,17 @@ Result<Address> Address::from(const void* socket_address, size_t length) {
   return address;
 }
 
+std::span<const uint8_t> Address::host() const {
+  if (family() != AF_INET) return storage_.v6.sin6_addr.s6_addr;
+  return {reinterpret_cast<const uint8_t*>(&storage_.v4.sin_addr), sizeof(in_addr)};
+}
+
+Address Address::with_zone(uint32_t zone) const {
+  Address address = *this;
+  if (is_link_local()) address.storage_.v6.sin6_scope_id = zone;
+  return address;
+}
+
 // The port has the same place in both families.
 uint16_t Address::port() const { return ntohs(storage_.v6.sin6_port); }
 

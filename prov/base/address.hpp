@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/error.hpp"
 
@@ -28,6 +29,12 @@ class Address {
   sa_family_t family() const { return storage_.any.sa_family; }
   const sockaddr* get() const { return &storage_.any; }
   size_t size() const { return family() == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6); }
+
+  /// The 4 or 16 bytes of the IP address.
+  std::span<const uint8_t> host() const;
+  /// The interface index of a link-local address, or zero.
+  uint32_t zone() const { return family() == AF_INET6 ? storage_.v6.sin6_scope_id : 0; }
+  Address with_zone(uint32_t zone) const;
 
   /// In host byte order.
   uint16_t port() const;

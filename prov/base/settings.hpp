@@ -13,7 +13,8 @@ struct Settings {
   /// Registers them with libfabric, for `fi_info -e`.
   static void define();
   /// Reads the environment as it is now. A value that can't be read gets a warning and the default.
-  static Settings load();
+  /// `complaints`, unless null, gets each such warning too.
+  static Settings load(std::vector<std::string>* complaints = nullptr);
 
   /// IFACE: the interfaces or devices to offer. Empty offers all.
   std::vector<std::string> interfaces;

@@ -16,6 +16,7 @@ namespace weft::verbs {
 struct PortAddress {
   Address address;
   std::string interface;
+  unsigned prefix_length = 0;  ///< Of its subnet.
 };
 
 struct Port {
@@ -32,9 +33,21 @@ struct Port {
   std::vector<PortAddress> addresses;
 };
 
+/// Every port of every device that this process can open, whatever its state.
+Result<std::vector<Port>> all_ports();
+
+/// What keeps weft off a port.
+enum class Obstacle : uint8_t { kNone, kTransport, kDown, kNoAddress };
+Obstacle obstacle_of(const Port& port);
+const char* describe(Obstacle obstacle);
+
 /// Every active InfiniBand or RoCE port that has an IP address.
 Result<std::vector<Port>> usable_ports();
 
+/// True for the port's own name, and for "device:1" as a name of the first port.
+bool has_name(const Port& port, std::string_view name);
+
+/// The usable port of that name.
 Result<Port> find_port(std::string_view name);
 
 }  // namespace weft::verbs

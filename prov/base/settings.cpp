@@ -1,0 +1,166 @@
+#include "base/settings.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+
+namespace weft {
+namespace {
+
+using std::string_view;
+
+constexpr size_t kKi = size_t{1} << 10;
+constexpr size_t kMi = size_t{1} << 20;
+constexpr size_t kGi = size_t{1} << 30;
+constexpr size_t kTi = size_t{1} << 40;
+constexpr size_t kMinute = 60'000;
+constexpr size_t kHour = 60 * kMinute;
+
+struct Unit {
+  string_view name;
+  size_t factor;
+};
+
+constexpr Unit kSizeUnits[] = {{"", 1},      {"b", 1},    {"k", kKi},   {"kb", kKi}, {"kib", kKi},
+                               {"m", kMi},   {"mb", kMi}, {"mib", kMi}, {"g", kGi},  {"gb", kGi},
+                               {"gib", kGi}, {"t", kTi},  {"tb", kTi},  {"tib", kTi}};
+constexpr Unit kCountUnits[] = {{"", 1}, {"k", kKi}};
+constexpr Unit kTimeUnits[] = {{"", 1000},     {"ms", 1},        {"s", 1000}, {"sec", 1000},
+                               {"m", kMinute}, {"min", kMinute}, {"h", kHour}};
+
+constexpr string_view kSpace = " \t\r\n";
+
+string_view trimmed(string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+/// `word` is in lower case.
+bool spells(string_view text, string_view word) {
+  return std::ranges::equal(text, word, {}, [](unsigned char c) { return std::tolower(c); });
+}
+
+bool spells_any(string_view text, std::initializer_list<string_view> words) {
+  return std::ranges::any_of(words, [&](string_view word) { return spells(text, word); });
+}
+
+/// A decimal number and a unit, whose product must be whole and within the bounds.
+std::optional<size_t> quantity(string_view text, std::span<const Unit> units, size_t least,
+                               size_t most) {
+  double number = 0;
+  const auto [end, error] =
+      std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
+  if (error != std::errc()) return {};
+  const string_view suffix = trimmed({end, text.end()});
+  const auto unit = std::ranges::find_if(units, [&](Unit u) { return spells(suffix, u.name); });
+  if (unit == units.end()) return {};
+
+  constexpr double kRoundingError = 1e-6;
+  const double product = number * static_cast<double>(unit->factor);
+  const double whole = std::round(product);
+  const bool fits = whole >= static_cast<double>(least) && whole <= static_cast<double>(most);
+  if (!fits || std::abs(product - whole) > kRoundingError) return {};
+  return static_cast<size_t>(whole);
+}
+
+// Each reader leaves its setting alone, and returns false, if it can't read the text.
+
+template <size_t Settings::* kField, const auto& kUnits, size_t kLeast, size_t kMost>
+bool read_number(string_view text, Settings& settings) {
+  const auto number = quantity(text, kUnits, kLeast, kMost);
+  if (number) settings.*kField = *number;
+  return number.has_value();
+}
+
+template <Milliseconds Settings::* kField, size_t kLeast>
+bool read_time(string_view text, Settings& settings) {
+  const auto time = spells_any(text, {"forever", "infinite", "inf", "unlimited"})
+                        ? kForever
+                        : quantity(text, kTimeUnits, kLeast, 1000 * kHour);
+  if (time) settings.*kField = static_cast<Milliseconds>(*time);
+  return time.has_value();
+}
+
+bool read_statistics(string_view text, Settings& settings) {
+  settings.statistics = spells_any(text, {"1", "on", "yes", "y", "true"});
+  return settings.statistics || spells_any(text, {"0", "off", "no", "n", "false"});
+}
+
+bool read_interfaces(string_view text, Settings& settings) {
+  while (!text.empty()) {
+    const size_t length = std::min(text.find_first_of(", \t"), text.size());
+    if (length != 0) settings.interfaces.emplace_back(text.substr(0, length));
+    text.remove_prefix(std::min(length + 1, text.size()));
+  }
+  return !settings.interfaces.empty();
+}
+
+struct Definition {
+  const char* name;
+  const char* purpose;
+  const char* accepted;
+  const char* fallback;
+  bool (*read)(string_view, Settings&);
+};
+
+constexpr Definition kDefinitions[] = {
+    {"IFACE", "The network interfaces, RDMA devices or ports to offer",
+     "names with commas between them, such as ib0,mlx5_1", "all", read_interfaces},
+    {"PEER_TIMEOUT", "How long to try to reach a peer",
+     "a time from 1ms to 1000h, such as 30, 30s or 2min, or forever", "30s",
+     read_time<&Settings::peer_timeout, 1>},
+    {"LINGER", "How long closing an endpoint may wait to deliver what it owes",
+     "a time up to 1000h, such as 0, 500ms or 10s, or forever", "forever",
+     read_time<&Settings::linger, 0>},
+    {"BUFFER_SIZE", "The payload of one send or receive buffer", "a size from 4k to 1M", "8k",
+     read_number<&Settings::buffer_size, kSizeUnits, 4 * kKi, kMi>},
+    {"EAGER_LIMIT", "Longer messages go by rendezvous", "a size from 1k to 16M", "32k",
+     read_number<&Settings::eager_limit, kSizeUnits, kKi, 16 * kMi>},
+    {"UNMATCHED_LIMIT", "The payload that an endpoint holds for receives not yet posted",
+     "a size up to 1T, such as 64k, 64KiB or 1M", "64M",
+     read_number<&Settings::unmatched_limit, kSizeUnits, 0, kTi>},
+    {"SEND_QUEUE", "The work requests on the link to each peer", "a number from 2 to 4096", "128",
+     read_number<&Settings::send_queue, kCountUnits, 2, 4 * kKi>},
+    {"RECEIVE_QUEUE", "The receive buffers of each endpoint", "a number from 2 to 16384", "256",
+     read_number<&Settings::receive_queue, kCountUnits, 2, 16 * kKi>},
+    {"CACHE_SIZE", "The memory that a domain's registration cache keeps pinned",
+     "a size up to 1T, such as 256M, or 0 for no cache", "1G",
+     read_number<&Settings::cache_size, kSizeUnits, 0, kTi>},
+    {"STATS", "Log each endpoint's statistics when it closes",
+     "on, yes, true or 1, or off, no, false or 0", "off", read_statistics},
+};
+
+}  // namespace
+
+// Every setting is a string to libfabric, whose own parsers would take "64k" as 64.
+void Settings::define() {
+  for (const Definition& setting : kDefinitions) {
+    fi_param_define(&provider, setting.name, FI_PARAM_STRING, "%s. Takes %s (default: %s)",
+                    setting.purpose, setting.accepted, setting.fallback);
+  }
+}
+
+Settings Settings::load(std::vector<std::string>* complaints) {
+  Settings settings;
+  for (const Definition& setting : kDefinitions) {
+    char* value = nullptr;
+    if (fi_param_get_str(&provider, setting.name, &value) != 0) continue;
+    const string_view text = trimmed(value);
+    if (text.empty() || setting.read(text, settings)) continue;
+    const Text complaint =
+        Text::format("FI_WEFT_%s=\"%.64s\" is ignored: it takes %s (default: %s)", setting.name,
+                     value, setting.accepted, setting.fallback);
+    WEFT_WARN("%s", complaint.c_str());
+    if (complaints != nullptr) complaints->emplace_back(complaint.c_str());
+  }
+  return settings;
+}
+
+}  // namespace weft

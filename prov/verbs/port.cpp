@@ -1,0 +1,198 @@
+#include "verbs/port.hpp"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <rdma/rdma_cma.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "verbs/resources.hpp"
+
+namespace weft::verbs {
+namespace {
+
+template <typename T, auto kRelease>
+using Releasing = std::unique_ptr<T, std::integral_constant<decltype(kRelease), kRelease>>;
+
+uint32_t probe_inline(const Port& port) {
+  constexpr uint32_t kMost = 256;  // Beyond this, copying into the request stops paying.
+  constexpr uint32_t kStep = 16;
+  constexpr int kPieces = 4;  // Some devices share a request's room between pieces and bytes.
+  const Owned<ibv_pd> domain(ibv_alloc_pd(port.context));
+  const Owned<ibv_cq> queue(ibv_create_cq(port.context, 2, nullptr, nullptr, 0));
+  if (!domain || !queue) return 0;
+  const auto pieces = static_cast<uint32_t>(std::min(port.device.max_sge, kPieces));
+  for (uint32_t bytes = kMost; bytes > 0; bytes -= kStep) {
+    ibv_qp_init_attr wanted = {.send_cq = queue.get(),
+                               .recv_cq = queue.get(),
+                               .cap = {.max_send_wr = 1,
+                                       .max_recv_wr = 1,
+                                       .max_send_sge = pieces,
+                                       .max_recv_sge = 1,
+                                       .max_inline_data = bytes},
+                               .qp_type = IBV_QPT_RC};
+    if (Owned<ibv_qp>(ibv_create_qp(domain.get(), &wanted))) return bytes;
+  }
+  return 0;
+}
+
+/// Each device is probed once: a queue pair is a firmware command, and MPI asks many times.
+uint32_t inline_limit(const Port& port) {
+  struct Probed {
+    const ibv_context* context = nullptr;
+    uint32_t bytes = 0;
+  };
+  static constinit std::array<Probed, 64> probed;
+  static constinit std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  for (Probed& entry : probed) {
+    if (entry.context == port.context) return entry.bytes;
+    if (entry.bytes != 0) continue;
+    const uint32_t bytes = probe_inline(port);
+    if (bytes != 0) entry = {port.context, bytes};  // Zero may have been a passing shortage.
+    return bytes;
+  }
+  return probe_inline(port);
+}
+
+/// A device or port that can't be queried is logged and left out, so that the others still serve.
+void add_ports(ibv_context* context, std::vector<Port>& ports) {
+  ibv_device_attr device = {};
+  if (!check_status(FI_WEFT_E_QUERY_DEVICE, ibv_query_device(context, &device))) return;
+  for (int number = 1; number <= device.phys_port_cnt; ++number) {
+    Port port = {.name = context->device->name,
+                 .context = context,
+                 .number = static_cast<uint8_t>(number),
+                 .device = device};
+    if (number > 1) port.name += Text::format(":%d", number).c_str();
+    if (check_status(FI_WEFT_E_QUERY_PORT,
+                     ibv_query_port(context, port.number, &port.attributes))) {
+      ports.push_back(std::move(port));
+    }
+  }
+}
+
+bool is_candidate(const ifaddrs& entry) {
+  return entry.ifa_addr != nullptr && (entry.ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
+         (entry.ifa_addr->sa_family == AF_INET || entry.ifa_addr->sa_family == AF_INET6);
+}
+
+PortAddress port_address(const ifaddrs& entry) {
+  PortAddress result = {*Address::from(entry.ifa_addr), entry.ifa_name};
+  result.address = result.address.with_port(0);
+  if (entry.ifa_netmask != nullptr && entry.ifa_netmask->sa_family == result.address.family()) {
+    const Address mask = *Address::from(entry.ifa_netmask);
+    for (const uint8_t byte : mask.host()) result.prefix_length += std::popcount(byte);
+  }
+  return result;
+}
+
+/// Only rdma_cm knows which port an address leads to, through bonds, VLANs and partitions. It
+/// tells by binding.
+Result<> add_addresses(std::vector<Port>& ports) {
+  const Releasing<rdma_event_channel, rdma_destroy_event_channel> channel(
+      WEFT_TRY(check_pointer(FI_WEFT_E_CREATE_EVENT_CHANNEL, rdma_create_event_channel())));
+  ifaddrs* first = nullptr;
+  WEFT_TRY(check_errno(FI_WEFT_E_SYSTEM, getifaddrs(&first)));
+  const Releasing<ifaddrs, freeifaddrs> list(first);
+
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (!is_candidate(*entry)) continue;
+    const PortAddress candidate = port_address(*entry);
+    rdma_cm_id* id = nullptr;
+    WEFT_TRY(
+        check_errno(FI_WEFT_E_CREATE_ID, rdma_create_id(channel.get(), &id, nullptr, RDMA_PS_TCP)));
+    const Releasing<rdma_cm_id, rdma_destroy_id> owner(id);
+    if (rdma_bind_addr(id, const_cast<sockaddr*>(candidate.address.get())) != 0) continue;
+    for (Port& port : ports) {
+      if (port.context == id->verbs && port.number == id->port_num) {
+        port.addresses.push_back(candidate);
+      }
+    }
+  }
+  for (Port& port : ports) {
+    std::ranges::stable_sort(port.addresses, {}, [](const PortAddress& candidate) {
+      return std::pair(candidate.address.is_link_local(), candidate.address.family() != AF_INET);
+    });
+  }
+  return {};
+}
+
+bool is_usable(const Port& port) {
+  const Obstacle obstacle = obstacle_of(port);
+  if (obstacle != Obstacle::kNone) {
+    WEFT_INFO("%s is not offered: %s", port.name.c_str(), describe(obstacle));
+  }
+  return obstacle == Obstacle::kNone;
+}
+
+}  // namespace
+
+Result<std::vector<Port>> all_ports() {
+  int count = 0;
+  const Releasing<ibv_context*, rdma_free_devices> contexts(rdma_get_devices(&count));
+  if (!contexts || count == 0) {
+    WEFT_INFO("this process can open no RDMA device; weft-info says why");
+    return fail(FI_WEFT_E_NO_DEVICES);
+  }
+  std::vector<Port> ports;
+  for (ibv_context* context : std::span(contexts.get(), count)) add_ports(context, ports);
+  WEFT_TRY(add_addresses(ports));
+  for (Port& port : ports) {
+    if (obstacle_of(port) == Obstacle::kNone) port.max_inline = inline_limit(port);
+  }
+  return ports;
+}
+
+Obstacle obstacle_of(const Port& port) {
+  if (port.context->device->transport_type != IBV_TRANSPORT_IB) return Obstacle::kTransport;
+  if (port.attributes.state != IBV_PORT_ACTIVE) return Obstacle::kDown;
+  return port.addresses.empty() ? Obstacle::kNoAddress : Obstacle::kNone;
+}
+
+const char* describe(Obstacle obstacle) {
+  switch (obstacle) {
+    case Obstacle::kTransport:
+      return "it is neither InfiniBand nor RoCE";
+    case Obstacle::kDown:
+      return "the port is not active";
+    case Obstacle::kNoAddress:
+      return "no IP address leads to the port";
+    case Obstacle::kNone:
+      break;
+  }
+  return "the port is usable";
+}
+
+Result<std::vector<Port>> usable_ports() {
+  std::vector<Port> ports = WEFT_TRY(all_ports());
+  std::erase_if(ports, [](const Port& port) { return !is_usable(port); });
+  return ports;
+}
+
+bool has_name(const Port& port, std::string_view name) {
+  if (port.number == 1 && name.ends_with(":1")) name.remove_suffix(2);
+  return name == port.name;
+}
+
+Result<Port> find_port(std::string_view name) {
+  std::vector<Port> ports = WEFT_TRY(all_ports());
+  for (Port& port : ports) {
+    if (!has_name(port, name)) continue;
+    const Obstacle obstacle = obstacle_of(port);
+    if (obstacle == Obstacle::kNone) return std::move(port);
+    return refuse(obstacle == Obstacle::kTransport ? FI_EOPNOTSUPP : FI_ENETDOWN,
+                  "%s can't be opened: %s", port.name.c_str(), describe(obstacle));
+  }
+  WEFT_WARN("no RDMA device or port is named \"%.*s\"", static_cast<int>(name.size()), name.data());
+  return fail(FI_WEFT_E_DEVICE_NOT_FOUND);
+}
+
+}  // namespace weft::verbs
