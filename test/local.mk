@@ -2,6 +2,7 @@
 # also lists a test here to have it run elsewhere; docs/testing.md has the details.
 THREADED_TESTS =
 GUEST_TESTS =
+CONDA_TESTS =
 LONG_TESTS =
 LONG_GUEST_TESTS =
 
@@ -9,10 +10,12 @@ include test/unit/local.mk
 include test/api/local.mk
 include test/softnic/local.mk
 include test/tools/local.mk
+include test/clients/local.mk
+include test/mpi/local.mk
 include test/fabtests/local.mk
 include test/perf/local.mk
 
-EXTRA_DIST += test/cache.sh test/cases.awk test/driver test/isolated test/pair.sh test/suite \
+EXTRA_DIST += test/cache.sh test/cases.awk test/conda test/demo test/driver test/isolated test/pair.sh test/suite \
   test/summary test/tap.sh test/vm/image test/vm/init test/vm/run test/vm/session
 
 LOG_DRIVER = $(srcdir)/test/driver
@@ -25,11 +28,12 @@ run_suite = $(srcdir)/test/suite $(1) results/$(@:check-%=%) $(2); \
   $(if $(NO_SUMMARY),,$(srcdir)/test/summary results/$(@:check-%=%))
 
 .PHONY: build-tests build-programs build-threaded
-build-tests: all $(check_PROGRAMS) $(check_LTLIBRARIES)
+build-tests: all $(check_PROGRAMS) $(check_LTLIBRARIES) system-clients
 build-programs: $(TEST_RUNTIME) $(PROGRAM_TESTS)
 build-threaded: $(TEST_RUNTIME) $(THREADED_TESTS)
 
-.PHONY: check-softnic check-programs check-threaded check-verbs check-long check-long-verbs
+.PHONY: check-softnic check-programs check-threaded check-verbs check-conda check-long \
+  check-long-verbs
 check-softnic: build-tests
 	@$(call run_suite,softnic,$(TESTS))
 check-programs: build-programs
@@ -38,10 +42,12 @@ check-threaded: build-threaded
 	@$(call run_suite,softnic,$(THREADED_TESTS))
 check-verbs: build-tests
 	@$(call run_suite,verbs,$(GUEST_TESTS))
-check-long: build-tests
+check-conda: build-tests conda-clients
+	@$(call run_suite,softnic,$(CONDA_TESTS))
+check-long: build-tests conda-clients
 	@export WEFT_TEST_TIMEOUT=7200; $(call run_suite,softnic,$(LONG_TESTS))
-check-long-verbs: build-tests
+check-long-verbs: build-tests conda-clients
 	@export WEFT_TEST_TIMEOUT=7200 WEFT_TEST_MEMORY=14336; $(call run_suite,verbs,$(LONG_GUEST_TESTS))
 
-clean-local:
+clean-local: clean-mpi
 	rm -rf results

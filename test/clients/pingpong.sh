@@ -1,0 +1,40 @@
+#!/bin/bash
+# libfabric's own fi_pingpong, with its data checks on. With the argument "conda" it runs under
+# conda-forge's libfabric instead of the system's.
+[[ -v WEFT_ISOLATED ]] || WEFT_ISOLATED=1 exec "$WEFT_SOURCE/test/isolated" "$0" "$@"
+# shellcheck source=test/tap.sh
+source "$WEFT_SOURCE/test/tap.sh"
+# shellcheck source=test/pair.sh
+source "$WEFT_SOURCE/test/pair.sh"
+
+if ! command -v fi_pingpong >/dev/null; then
+  skip fi_pingpong "fi_pingpong is missing (Debian package: libfabric-bin)"
+  finish
+fi
+
+loads_from() { ldd "$(command -v fi_pingpong)" | grep -F "$1/libfabric.so.1"; }
+
+if [[ ${1-} == conda ]]; then
+  prepare "fi_pingpong under conda-forge's libfabric" "$WEFT_SOURCE/test/conda" libfabric
+  export LD_LIBRARY_PATH=$prepared/lib
+  check "fi_pingpong loads conda-forge's libfabric" loads_from "$prepared/lib"
+fi
+version=$(fi_info --version | sed -n 's/^libfabric: //p')
+
+# pingpong ENDPOINT-TYPE SERVER'S-PROVIDER CLIENT'S-PROVIDER [OPTION]...
+pingpong() {
+  local port client=0 command=(timeout 120 fi_pingpong -c -I 3 -e "$1" "${@:4}")
+  port=$(free_port)
+  FI_PROVIDER=$2 start_server "$scratch/server" "${command[@]}" -p "$2" -B "$port" || return
+  FI_PROVIDER=$3 "${command[@]}" -p "$3" -P "$port" "$WEFT_ADDRESS" || client=$?
+  await_server "$client" || { cat "$scratch/server" && return 1; }
+  return "$client"
+}
+
+for type in msg rdm dgram; do
+  check "libfabric $version: $type endpoints carry the data" pingpong "$type" weft weft
+done
+check "libfabric $version: tagged messages carry the data" pingpong rdm weft weft -m tagged
+check "libfabric $version: a weft server serves an upstream verbs client" pingpong msg weft verbs
+check "libfabric $version: an upstream verbs server serves a weft client" pingpong msg verbs weft
+finish
