@@ -1,0 +1,304 @@
+#include "context.hpp"
+
+#include <endian.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "cq.hpp"
+#include "entry.hpp"
+#include "qp.hpp"
+#include "receive.hpp"
+
+#undef ibv_query_port
+
+namespace softnic {
+namespace {
+
+constexpr uint64_t kGuid = 0x0277'6566'7400'0001;  // Locally administered, then "weft".
+constexpr uint64_t kSubnetPrefix = 0xfe80'0000'0000'0000;
+
+/// Vendors' libraries look past an ibv_device to see whether it is theirs. They find zeros.
+struct {
+  ibv_device device{.node_type = IBV_NODE_CA,
+                    .transport_type = IBV_TRANSPORT_IB,
+                    .name = "softnic0",
+                    .dev_name = "softnic0"};
+  std::array<std::byte, 256> padding{};
+} the;
+
+/// Under leaf().
+struct Registry {
+  std::set<Context*> contexts;
+  std::multiset<const void*> unacknowledged;
+};
+
+Registry& registry() {
+  static auto* all = new Registry;
+  return *all;
+}
+
+/// Null for events of the port or the device.
+const void* object_of(const ibv_async_event& event) {
+  const ibv_event_type type = event.event_type;
+  const bool general =
+      type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_DEVICE_FATAL;
+  return general ? nullptr : event.element.qp;
+}
+
+ibv_device_attr device_attributes() {
+  require_device();
+  const auto limit = [](const Number& number) { return static_cast<int>(number); };
+  return {
+      .fw_ver = PACKAGE_VERSION,
+      .node_guid = htobe64(kGuid),
+      .sys_image_guid = htobe64(kGuid),
+      .max_mr_size = static_cast<uint64_t>(settings.max_mr_size),
+      .page_size_cap = ~uint64_t{0xfff},
+      .vendor_id = kGuid >> 40,
+      .max_qp = limit(settings.max_qp),
+      .max_qp_wr = limit(settings.max_qp_wr),
+      .device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SYS_IMAGE_GUID |
+                          IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_CURR_QP_STATE_MOD,
+      .max_sge = limit(settings.max_sge),
+      .max_sge_rd = limit(settings.max_sge),
+      .max_cq = limit(settings.max_cq),
+      .max_cqe = limit(settings.max_cqe),
+      .max_mr = limit(settings.max_mr),
+      .max_pd = limit(settings.max_pd),
+      .max_qp_rd_atom = limit(settings.max_qp_rd_atom),
+      .max_res_rd_atom = limit(settings.max_qp_rd_atom) * limit(settings.max_qp),
+      .max_qp_init_rd_atom = limit(settings.max_qp_rd_atom),
+      .atomic_cap = IBV_ATOMIC_HCA,
+      .max_mcast_grp = limit(settings.max_mcast_qp_attach),
+      .max_mcast_qp_attach = limit(settings.max_mcast_qp_attach),
+      .max_total_mcast_qp_attach = limit(settings.max_mcast_qp_attach),
+      .max_ah = limit(settings.max_ah),
+      .max_srq = limit(settings.max_srq),
+      .max_srq_wr = limit(settings.max_srq_wr),
+      .max_srq_sge = limit(settings.max_srq_sge),
+      .max_pkeys = 1,
+      .phys_port_cnt = 1,
+  };
+}
+
+ibv_port_attr port_attributes() {
+  constexpr uint8_t kPolling = 2;
+  constexpr uint8_t kLinkUp = 5;
+  return {
+      .state = settings.port_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
+      .max_mtu = IBV_MTU_4096,
+      .active_mtu = IBV_MTU_4096,
+      .gid_tbl_len = 1,
+      .max_msg_sz = static_cast<uint32_t>(settings.max_msg_sz),
+      .pkey_tbl_len = 1,
+      .lid = kLid,
+      .sm_lid = kLid,
+      .max_vl_num = 1,
+      .active_width = 2,   // 4X
+      .active_speed = 32,  // EDR
+      .phys_state = settings.port_down ? kPolling : kLinkUp,
+      .link_layer = IBV_LINK_LAYER_INFINIBAND,
+  };
+}
+
+/// Fills a structure that may be older or newer than ours.
+template <class T>
+void fill(void* out, size_t size, const T& value) {
+  std::memset(out, 0, size);
+  std::memcpy(out, &value, std::min(size, sizeof value));
+}
+
+int query_port_sized(ibv_context*, uint8_t port, ibv_port_attr* out, size_t size) {
+  return errno_call("ibv_query_port", [&] {
+    require_device();
+    require(port == kPort);
+    fill(out, size, port_attributes());
+  });
+}
+
+int query_device_sized(ibv_context*, const ibv_query_device_ex_input*, ibv_device_attr_ex* out,
+                       size_t size) {
+  return errno_call("ibv_query_device", [&] {
+    fill(out, size, ibv_device_attr_ex{.orig_attr = device_attributes(), .phys_port_cnt_ex = 1});
+  });
+}
+
+/// The port has one GID and one partition key.
+void require_first_entry(uint32_t port, int64_t index) {
+  require_device();
+  require(port == kPort && index == 0);
+}
+
+ibv_gid_entry gid_entry() {
+  return {.gid = port_gid(), .port_num = kPort, .gid_type = IBV_GID_TYPE_IB};
+}
+
+}  // namespace
+
+ibv_gid port_gid() { return {.global = {htobe64(kSubnetPrefix), htobe64(kGuid)}}; }
+
+Context::Context() : verbs_context{} {
+  sz = sizeof(verbs_context);
+  query_port = query_port_sized;
+  query_device_ex = query_device_sized;
+  context.device = &the.device;
+  context.ops.poll_cq = poll_cq;
+  context.ops.req_notify_cq = request_notification;
+  context.ops.post_send = post_send;
+  context.ops.post_recv = post_receive;
+  context.ops.post_srq_recv = post_shared_receive;
+  context.cmd_fd = -1;
+  context.async_fd = events_.fd();
+  context.num_comp_vectors = 1;
+  context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+  const std::lock_guard lock(leaf());
+  registry().contexts.insert(this);
+}
+
+void Context::close() {
+  const std::lock_guard lock(control());
+  const std::lock_guard events_lock(leaf());
+  // Objects that the program left open may still raise events, so they keep the context.
+  if (users > 0) return;
+  registry().contexts.erase(this);
+  delete this;
+}
+
+void Context::raise_everywhere(ibv_event_type type) {
+  const std::lock_guard lock(leaf());
+  for (Context* each : registry().contexts) {
+    each->events_.push({.element = {.port_num = kPort}, .event_type = type});
+  }
+}
+
+void Context::unshare_all() {
+  for (Context* each : registry().contexts) each->events_.unshare();
+  registry().unacknowledged.clear();
+}
+
+void Context::raise(ibv_event_type type, void* object) {
+  const std::lock_guard lock(leaf());
+  events_.push({.element = {.qp = static_cast<ibv_qp*>(object)}, .event_type = type});
+}
+
+bool Context::next_event(ibv_async_event& event) {
+  std::unique_lock<std::mutex> lock(leaf());
+  const auto next = events_.pop(lock);
+  if (!next) return false;
+  event = *next;
+  if (const void* object = object_of(event)) registry().unacknowledged.insert(object);
+  return true;
+}
+
+void Context::forget(const void* object) {
+  std::unique_lock<std::mutex> lock(leaf());
+  const auto concerns = [&](const ibv_async_event& event) { return object_of(event) == object; };
+  leaf().acknowledged.wait(lock, [&] {
+    events_.withdraw(concerns);
+    return !registry().unacknowledged.contains(object);
+  });
+}
+
+SOFTNIC_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  if (status_call(__func__, [] {}) != 0) return -1;
+  return Context::of(context).next_event(*event) ? 0 : -1;
+}
+
+SOFTNIC_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
+  const std::lock_guard lock(leaf());
+  registry().unacknowledged.extract(object_of(*event));
+  leaf().acknowledged.notify_all();
+}
+
+SOFTNIC_EXPORT ibv_device** ibv_get_device_list(int* count) {
+  if (count != nullptr) *count = 0;
+  return pointer_call(__func__, [&] {
+    const bool present = !settings.removed;
+    if (count != nullptr) *count = present ? 1 : 0;
+    return new ibv_device*[2]{present ? &the.device : nullptr, nullptr};
+  });
+}
+
+SOFTNIC_EXPORT void ibv_free_device_list(ibv_device** list) { delete[] list; }
+SOFTNIC_EXPORT const char* ibv_get_device_name(ibv_device* device) { return device->name; }
+SOFTNIC_EXPORT __be64 ibv_get_device_guid(ibv_device*) { return htobe64(kGuid); }
+SOFTNIC_EXPORT int ibv_get_device_index(ibv_device*) { return -1; }  // The kernel has none for it.
+
+SOFTNIC_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
+  return pointer_call(__func__, [&] {
+    require(device == &the.device, ENODEV);
+    require_device(ENODEV);
+    return &(new Context)->context;
+  });
+}
+
+SOFTNIC_EXPORT int ibv_close_device(ibv_context* context) {
+  return status_call(__func__, [&] { Context::of(context).close(); });
+}
+
+SOFTNIC_EXPORT int ibv_query_device(ibv_context*, ibv_device_attr* out) {
+  return errno_call(__func__, [&] { *out = device_attributes(); });
+}
+
+SOFTNIC_EXPORT int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* out) {
+  return query_port_sized(context, port, reinterpret_cast<ibv_port_attr*>(out),
+                          offsetof(ibv_port_attr, port_cap_flags2));
+}
+
+SOFTNIC_EXPORT int ibv_query_gid(ibv_context*, uint8_t port, int index, ibv_gid* gid) {
+  return status_call(__func__, [&] {
+    require_first_entry(port, index);
+    *gid = port_gid();
+  });
+}
+
+SOFTNIC_EXPORT int _ibv_query_gid_ex(ibv_context*, uint32_t port, uint32_t index,
+                                     ibv_gid_entry* entry, uint32_t flags, size_t size) {
+  return errno_call(__func__, [&] {
+    require_first_entry(port, index);
+    require(flags == 0);
+    fill(entry, size, gid_entry());
+  });
+}
+
+SOFTNIC_EXPORT ssize_t _ibv_query_gid_table(ibv_context*, ibv_gid_entry* entries, size_t capacity,
+                                            uint32_t flags, size_t size) {
+  const int error = errno_call(__func__, [&] {
+    require_device();
+    require(capacity >= 1 && flags == 0);
+    fill(entries, size, gid_entry());
+  });
+  return error != 0 ? -error : 1;
+}
+
+/// Private to rdma-core, but its own tools use it.
+SOFTNIC_EXPORT int ibv_query_gid_type(ibv_context*, uint8_t port, unsigned index, int* type) {
+  return status_call(__func__, [&] {
+    require_first_entry(port, index);
+    *type = 0;  // InfiniBand or RoCE v1.
+  });
+}
+
+SOFTNIC_EXPORT int ibv_query_pkey(ibv_context*, uint8_t port, int index, __be16* key) {
+  return status_call(__func__, [&] {
+    require_first_entry(port, index);
+    *key = kPartitionKey;
+  });
+}
+
+SOFTNIC_EXPORT int ibv_get_pkey_index(ibv_context*, uint8_t port, __be16 key) {
+  return status_call(__func__, [&] {
+    require_first_entry(port, 0);
+    require(key == kPartitionKey, ENOENT);
+  });
+}
+
+// No page is pinned, so fork() needs no preparation.
+SOFTNIC_EXPORT int ibv_fork_init() {
+  return errno_call(__func__, [] {});
+}
+SOFTNIC_EXPORT ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+
+}  // namespace softnic

@@ -1,0 +1,72 @@
+// An open device, its asynchronous events, and protection domains.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "event_queue.hpp"
+
+namespace softnic {
+
+inline constexpr uint8_t kPort = 1;
+inline constexpr uint16_t kPartitionKey = 0xffff;
+
+ibv_gid port_gid();
+
+inline bool same_gid(const ibv_gid& a, const ibv_gid& b) {
+  return a.global.subnet_prefix == b.global.subnet_prefix &&
+         a.global.interface_id == b.global.interface_id;
+}
+
+/// It holds nothing of a Device, so a forked child can go on using it. Methods take leaf().
+class Context : public verbs_context {
+ public:
+  Context();
+  void close();
+
+  static Context& of(ibv_context* context) {
+    return *static_cast<Context*>(verbs_get_ctx(context));
+  }
+  static void raise_everywhere(ibv_event_type type);
+  /// In a forked child, with leaf() held.
+  static void unshare_all();
+
+  /// `object` is the queue pair, CQ or SRQ that the event is about.
+  void raise(ibv_event_type type, void* object);
+  bool next_event(ibv_async_event& event);
+  /// Withdraws an object's unread events, and waits until the others are acknowledged.
+  void forget(const void* object);
+
+  int users = 0;  // Under control().
+
+ private:
+  EventQueue<ibv_async_event> events_;
+};
+
+/// Counts as a user of an object, which then refuses to be destroyed. Needs control().
+template <class Object>
+class Use {
+ public:
+  template <class Base>
+  explicit Use(Base* object) : object_(static_cast<Object*>(object)) {
+    if (object_) ++object_->users;
+  }
+  Use(const Use&) = delete;
+  ~Use() {
+    if (object_) --object_->users;
+  }
+
+  Object* operator->() const { return object_; }
+
+ private:
+  Object* object_;
+};
+
+struct Pd : ibv_pd {
+  Use<Context> owner;
+  int users = 0;
+};
+
+/// Needs control().
+Pd* new_pd(ibv_context* context);
+
+}  // namespace softnic

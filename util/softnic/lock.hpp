@@ -1,0 +1,33 @@
+// A lock that lives in shared memory and survives the death of its holder.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+
+namespace softnic {
+
+/// The caller's process id, kept current across fork().
+inline pid_t this_process = 0;
+
+/// A robust pthread mutex would do, but costs more than all the rest of a send.
+class Lock {
+ public:
+  /// Returns true if the lock was taken from a process that died holding it.
+  bool lock() {
+    pid_t holder = 0;
+    if (holder_.compare_exchange_strong(holder, this_process, std::memory_order_acquire)) {
+      return false;
+    }
+    return contend();
+  }
+
+  void unlock() { holder_.store(0, std::memory_order_release); }
+
+ private:
+  [[gnu::cold]] bool contend();
+
+  std::atomic<pid_t> holder_;
+};
+
+}  // namespace softnic

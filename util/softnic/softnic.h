@@ -1,0 +1,38 @@
+/* The controls of libweft-softnic.so, for tests and benchmarks. See weft-softnic(7).
+ *
+ * Programs don't link against softnic, so look the controls up:
+ *
+ *   const struct softnic_controls* softnic = softnic_find();
+ *   if (softnic) softnic->set("break", "3:after");
+ */
+#pragma once
+
+#include <dlfcn.h>
+#include <stdint.h>
+
+/* What this process has done while the setting "count" was on. */
+struct softnic_counters {
+  uint64_t sends;            /* Work requests posted to send queues. */
+  uint64_t send_doorbells;   /* Calls of ibv_post_send. */
+  uint64_t receives;         /* Work requests posted to receive queues, shared ones too. */
+  uint64_t recv_doorbells;   /* Calls of ibv_post_recv and ibv_post_srq_recv. */
+  uint64_t completions;      /* Work completions polled. */
+  uint64_t wire_bytes;       /* Payload of the requests counted in `sends`. */
+  uint64_t registrations;    /* Memory regions registered. */
+  uint64_t faults;           /* Calls failed, links broken and events dropped. Always counted. */
+  uint64_t registered_bytes; /* Registered now, in whole pages. Always counted, never reset. */
+};
+
+struct softnic_controls {
+  /* Changes one setting for this process. Returns 0, or EINVAL after saying why on stderr. */
+  int (*set)(const char* name, const char* value);
+  /* Returns every setting to its value at start-up, and zeroes the counters. */
+  void (*reset)(void); /* NOLINT(modernize-redundant-void-arg) */
+  void (*read_counters)(struct softnic_counters* counters);
+};
+
+/* The controls, or NULL when the program runs on another device. */
+static inline const struct softnic_controls* softnic_find(void) {
+  /* NOLINTNEXTLINE(modernize-use-nullptr): this header is C too. */
+  return (const struct softnic_controls*)dlsym(RTLD_DEFAULT, "weft_softnic_controls");
+}
