@@ -1,0 +1,1 @@
+include test/api/support/local.mk

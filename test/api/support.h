@@ -1,0 +1,10 @@
+// What the API tests share. A helper that cannot do its job fails the running test, and whatever a
+// helper opens, allocates, starts or sets is undone when that test ends.
+#pragma once
+
+#include "support/child.h"
+#include "support/harness.h"
+#include "support/log.h"
+#include "support/memory.h"
+#include "support/node.h"
+#include "support/wait.h"

@@ -1,0 +1,111 @@
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "../support.h"
+
+static const char kChildOption[] = "--child";
+
+static struct process* children;
+
+/// Functions travel as their distance from this one, which is the same in every run of a program.
+static uintptr_t origin(void) { return (uintptr_t)&start_child; }
+
+struct process* start_child(void (*body)(struct process* parent)) {
+  int sockets[2];
+  assert_ok(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets));
+  posix_spawn_file_actions_t actions;
+  assert_ok(posix_spawn_file_actions_init(&actions));
+  assert_ok(posix_spawn_file_actions_adddup2(&actions, sockets[1], STDIN_FILENO));
+
+  char distance[32];
+  snprintf(distance, sizeof distance, "%" PRIxPTR, (uintptr_t)body - origin());
+  char* arguments[] = {program_invocation_name, (char*)kChildOption, distance, NULL};
+  struct process* child = blank(sizeof *child);
+  assert_ok(posix_spawn(&child->id, "/proc/self/exe", &actions, NULL, arguments, environ));
+  posix_spawn_file_actions_destroy(&actions);
+  close(sockets[1]);
+  child->socket = sockets[0];
+  child->next = children;
+  return children = child;
+}
+
+bool is_child_command(int argc, char** argv) {
+  return argc == 3 && strcmp(argv[1], kChildOption) == 0;
+}
+
+int run_as_child(char** argv) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Outside a case, cmocka says why an assertion failed only if it is to abort.
+  setenv("CMOCKA_TEST_ABORT", "1", 1);
+  void (*body)(struct process*) =
+      (void (*)(struct process*))(origin() + strtoumax(argv[2], NULL, 16));
+  body(&(struct process){.id = getppid(), .socket = STDIN_FILENO});
+  clean_up();
+  return 0;
+}
+
+void join_child(struct process* child) {
+  int status = 0;
+  AWAIT(waitpid(child->id, &status, WNOHANG) == child->id);
+  child->id = 0;
+  if (status != 0) FAIL("the child ended with wait status %#x", status);
+}
+
+static void signal_child(struct process* child, int number, int effect) {
+  assert_true(child->id > 0);
+  assert_ok(kill(child->id, number));
+  assert_returns(waitpid(child->id, NULL, effect), child->id);
+}
+
+void kill_child(struct process* child) {
+  signal_child(child, SIGKILL, 0);
+  child->id = 0;
+}
+
+void stop_child(struct process* child) { signal_child(child, SIGSTOP, WUNTRACED); }
+
+void resume_child(struct process* child) { signal_child(child, SIGCONT, WCONTINUED); }
+
+void kill_all_children(void) {
+  while (children) {
+    struct process* child = children;
+    children = child->next;
+    if (child->id) kill_child(child);
+    close(child->socket);
+  }
+}
+
+void tell_bytes(struct process* other, const void* bytes, size_t size) {
+  assert_returns(send(other->socket, bytes, size, MSG_NOSIGNAL), (long)size);
+}
+
+void hear_bytes(struct process* other, void* bytes, size_t size) {
+  ssize_t heard;
+  AWAIT((heard = recv(other->socket, bytes, size, MSG_DONTWAIT | MSG_TRUNC)) >= 0 ||
+        errno != EAGAIN);
+  if (heard <= 0) FAIL("the other process has gone");
+  assert_int_equal(heard, size);
+}
+
+void synchronize(struct process* other) {
+  char token = 0;
+  tell(other, token);
+  hear(other, token);
+}
+
+fi_addr_t meet(struct process* other, struct node* node) {
+  struct name name = name_of(node);
+  tell(other, name);
+  hear(other, name);
+  return node->peer = insert_name(node, &name);
+}
+
+void serve_forever(void) {
+  for (;;) drive_for(INT32_MAX);
+}

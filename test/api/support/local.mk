@@ -1,0 +1,11 @@
+# It has main(), and brings cmocka and libfabric: NAME_LDADD = $(API_SUPPORT) is all a test needs.
+API_SUPPORT = test/api/support/libsupport.la
+check_LTLIBRARIES += $(API_SUPPORT)
+test_api_support_libsupport_la_LIBADD = $(CMOCKA_LIBS) $(FABRIC_LIBS)
+test_api_support_libsupport_la_SOURCES = test/api/support.h \
+  test/api/support/child.c test/api/support/child.h \
+  test/api/support/harness.c test/api/support/harness.h \
+  test/api/support/log.c test/api/support/log.h \
+  test/api/support/memory.c test/api/support/memory.h \
+  test/api/support/node.c test/api/support/node.h \
+  test/api/support/wait.c test/api/support/wait.h
