@@ -50,7 +50,11 @@ Info find_provider(const Workload& workload, const std::string& address) {
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints->ep_attr->type = workload.endpoint == Endpoint::kRdm ? FI_EP_RDM : FI_EP_MSG;
   hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
-  if (is_one_sided(workload.operation)) hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+  if (is_one_sided(workload.operation)) {
+    // Upstream verbs has no FI_DELIVERY_COMPLETE. On a bare queue pair both are the same event.
+    hints->tx_attr->op_flags =
+        workload.endpoint == Endpoint::kRdm ? FI_DELIVERY_COMPLETE : FI_TRANSMIT_COMPLETE;
+  }
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
   hints->domain_attr->mr_mode =
       FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | (workload.registered ? FI_MR_LOCAL : 0);

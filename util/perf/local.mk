@@ -15,6 +15,16 @@ util_perf_weft_perf_SOURCES = \
 util_perf_weft_perf_LDADD = $(FABRIC_LIBS) $(RDMACM_LIBS) $(VERBS_LIBS)
 dist_man_MANS += man/weft-perf.1
 
-EXTRA_DIST += util/perf/count \
-  util/perf/weftbench/__init__.py util/perf/weftbench/callgrind.py util/perf/weftbench/loops.py \
-  util/perf/weftbench/process.py
+EXTRA_DIST += util/perf/bench util/perf/count \
+  util/perf/weftbench/__init__.py \
+  util/perf/weftbench/callgrind.py \
+  util/perf/weftbench/counts.py \
+  util/perf/weftbench/counts_page.py \
+  util/perf/weftbench/loops.py \
+  util/perf/weftbench/page.py \
+  util/perf/weftbench/plots.py \
+  util/perf/weftbench/process.py \
+  util/perf/weftbench/stacks.py \
+  util/perf/weftbench/times.py \
+  util/perf/weftbench/times_page.py
+EXTRA_DIST += docs/performance.md

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from . import callgrind
 from .process import Failure, output_of
+from .stacks import settings_for
 
 MATCHING_LOOPS = ("posted-by-tag", "posted-by-source", "unmatched-by-tag", "unmatched-by-source")
 LOOPS = ("plain", "open-mpi", "mpich", *MATCHING_LOOPS, "empty-read", "direct")
@@ -76,7 +77,7 @@ def cost_of(profile: callgrind.Profile, messages: int, late_reads: int) -> Cost:
 
 def landing_time_us() -> int:
     """On softnic a message is there once it is posted. Any other device needs a moment."""
-    return 0 if "libweft-softnic" in os.environ.get("LD_PRELOAD", "") else 3000
+    return 0 if os.environ.get("WEFT_DEVICE") == "softnic" else 3000
 
 
 def run(
@@ -97,7 +98,7 @@ def run(
             f"--warm-up={loop.warm_up}",
             f"--wait-us={landing_time_us()}",
         )
-        output = output_of(command, {**_selecting(loop.provider), **(environment or {})})
+        output = output_of(command, {**settings_for(loop.provider), **(environment or {})})
         window = path.with_suffix(".1")
         if not window.exists():
             raise Failure(f"{program} was built without valgrind's headers: build it again")
@@ -111,15 +112,5 @@ def pinned_bytes(
 ) -> int:
     """What one endpoint pins: its registrations, or the kernel's figure if that is more."""
     command = (build / "test/perf/pinned-memory", f"--provider={provider}", f"--peers={peers}")
-    figures = json.loads(output_of(command, {**_selecting(provider), **(environment or {})}))
+    figures = json.loads(output_of(command, {**settings_for(provider), **(environment or {})}))
     return int(max(figures["registered_bytes"], figures["kernel_pinned_bytes"]))
-
-
-def _selecting(provider: str) -> dict[str, str]:
-    """The settings without which a stack doesn't run on a software device."""
-    if provider == "ucx":
-        return {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_IB_GID_INDEX": "1", "UCX_MEM_EVENTS": "n"}
-    settings = {"FI_PROVIDER": provider.partition(";")[0]}
-    if provider.endswith("ofi_rxm"):
-        settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.
-    return settings

@@ -1,0 +1,63 @@
+"""Markdown for the figures, and the marked blocks of the page that hold it."""
+
+import platform
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .process import Failure
+
+MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: str
+    goal: str
+    judge: Callable[[], tuple[str, bool]]  # The figure reached, and whether it meets the goal.
+
+    def cells(self) -> tuple[str, str, str, str]:
+        try:
+            figure, met = self.judge()
+        except KeyError:
+            return self.measure, self.goal, MISSING, "not measured"
+        return self.measure, self.goal, figure, "met" if met else "**missed**"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+    return "\n".join([line(headings), "|" + "---|" * len(headings), *map(line, rows)])
+
+
+def verdicts(targets: Iterable[Target]) -> str:
+    return table(("Measure", "Target", "Reached", "Verdict"), map(Target.cells, targets))
+
+
+def size_name(size: int) -> str:
+    for unit, name in ((1 << 20, "MiB"), (1 << 10, "KiB")):
+        if size >= unit and size % unit == 0:
+            return f"{size // unit} {name}"
+    return f"{size:,} B"
+
+
+def describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)", cpuinfo, re.MULTILINE)
+    count = len(re.findall(r"^processor", cpuinfo, re.MULTILINE))
+    kind = "virtual CPUs" if " hypervisor" in cpuinfo else "CPUs"
+    kernel = ".".join(platform.release().split(".")[:2])
+    return f"{model[1] if model else platform.machine()}, {count} {kind}, Linux {kernel}"
+
+
+def with_blocks(text: str, blocks: Mapping[str, str]) -> str:
+    """Replaces what lies between <!-- NAME --> and <!-- end -->, for each name in `blocks`."""
+    for name, block in blocks.items():
+        before, opening, rest = text.partition(f"<!-- {name} -->\n")
+        _, closing, after = rest.partition("<!-- end -->")
+        if not closing:
+            raise Failure(f"the page has no block named '{name}'")
+        text = f"{before}{opening}\n{block}\n\n{closing}{after}"
+    return text

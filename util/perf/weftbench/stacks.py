@@ -1,0 +1,53 @@
+"""The software stacks that are compared, and how each is selected."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from .process import Failure
+
+SOURCE = Path(__file__).resolve().parents[3]
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: str
+    provider: str  # A libfabric provider, "raw" or "ucx".
+    conda: str | None = None  # The conda-forge environment whose libraries replace the system's.
+
+    def environment(self) -> dict[str, str]:
+        settings = settings_for(self.provider)
+        if self.conda:
+            libraries = _cache() / "conda" / self.conda / "lib"
+            if not libraries.is_dir():
+                raise Failure(f"{libraries} is missing; ./run bench installs it")
+            settings["LD_LIBRARY_PATH"] = str(libraries)
+        return settings
+
+
+RAW = Stack("raw verbs", "raw")
+WEFT = Stack("weft", "weft")
+WEFT_ON_NEW = Stack("weft, libfabric 2.6", "weft", "libfabric")
+RXM = (Stack("rxm 1.17", "verbs;ofi_rxm"), Stack("rxm 2.6", "verbs;ofi_rxm", "libfabric"))
+VERBS = (Stack("verbs 1.17", "verbs"), Stack("verbs 2.6", "verbs", "libfabric"))
+UCX = Stack("UCX 1.22", "ucx", "ucx")
+
+
+def settings_for(provider: str) -> dict[str, str]:
+    """Selects a provider, with the settings without which it doesn't run on a software device."""
+    if provider == "ucx":
+        return {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_IB_GID_INDEX": "1", "UCX_MEM_EVENTS": "n"}
+    settings = {"FI_PROVIDER": provider.partition(";")[0]}
+    if provider.endswith("ofi_rxm"):
+        settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.
+    return settings
+
+
+def has_rdma_device() -> bool:
+    return any(Path("/sys/class/infiniband_verbs").glob("uverbs*"))
+
+
+def _cache() -> Path:
+    """As in test/cache.sh."""
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("WEFT_CACHE") or Path(shared, "weft"))

@@ -1,0 +1,130 @@
+"""Takes the timed figures. Every stack has its turn in each repeat, so drift hits all alike."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from . import page, stacks
+from .process import Failure, output_of
+from .stacks import RAW, RXM, VERBS, WEFT, Stack
+
+# The last size of each of weft's protocols. The sweep has these and the next, to show any cliff.
+PROTOCOL_SWITCHES: tuple[int, ...] = ()
+POWERS_OF_TWO = tuple(1 << exponent for exponent in range(24))
+SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for i in (0, 1))})
+LARGE = [size for size in POWERS_OF_TWO if size >= 1 << 20]
+
+# Both sides have a core to themselves, so a yield would only add a system call.
+NO_YIELD = {"WEFT_SOFTNIC_YIELD": "0"}
+
+Sample = tuple[str, int, float]  # The quantity, the size and the value.
+
+
+@dataclass(frozen=True)
+class Effort:
+    repeats: int
+    scale: float  # Of the time spent on each figure.
+
+
+@dataclass(frozen=True)
+class Bench:
+    build: Path
+    effort: Effort
+    cpus: str
+
+    def weft_perf(self, stack: Stack, seconds: float, *options: str) -> Iterator[Sample]:
+        command = (
+            self.build / "util/run/weft-run",
+            self.build / "util/perf/weft-perf",
+            f"--provider={stack.provider}",
+            f"--cpus={self.cpus}",
+            f"--time={seconds * self.effort.scale}",
+            "--format=json",
+            *options,
+        )
+        for row in json.loads(output_of(command, stack.environment() | NO_YIELD, timeout=120)):
+            for quantity in ("median_us", "p99_us", "per_second"):
+                if row[quantity] is not None:
+                    yield quantity, row["bytes"], row[quantity]
+
+    def netpipe(self, stack: Stack) -> Iterator[Sample]:
+        # With a fixed number of round trips, small and large sizes need a run each.
+        for first, last, trips in ((1, 1 << 15, 1000), (1 << 16, 1 << 23, 15)):
+            with tempfile.NamedTemporaryFile("r") as results:
+                command = (
+                    *(self.build / "util/run/weft-run", "--provider", stack.provider.split(";")[0]),
+                    *("mpirun", "--allow-run-as-root", "-n", 2, "--bind-to", "core"),
+                    *("--mca", "btl", "self", "--mca", "mpi_yield_when_idle", 0),
+                    *("NPopenmpi", "-p", 0, "-l", first, "-u", last, "-o", results.name),
+                    *("-n", round(trips * self.effort.scale)),
+                )
+                output_of(command, stack.environment() | NO_YIELD, timeout=120)
+                for line in results:
+                    # The rate, in units of 2^20 bits a second, has more digits than the time.
+                    size, rate, _ = line.split()
+                    yield "median_us", int(size), int(size) * 8 / float(rate) / (1 << 20) * 1e6
+
+    def turns(self) -> Iterator[tuple[str, Stack, Callable[[], Iterator[Sample]]]]:
+        def sizes(values: list[int]) -> str:
+            return "--sizes=" + ",".join(map(str, values))
+
+        direct = ("--sizes=8", "--endpoint=msg", "--operation=message", "--registered")
+        large = (sizes(LARGE), "--measure=throughput")
+        for stack in (RAW, WEFT, *RXM):
+            yield "small", stack, partial(self.weft_perf, stack, 0.15, "--sizes=8")
+        for stack in (WEFT, *VERBS):
+            yield "direct", stack, partial(self.weft_perf, stack, 0.15, *direct)
+        yield "large", RAW, partial(self.weft_perf, RAW, 0.1, *large, "--operation=read")
+        for stack in (WEFT, *RXM):
+            yield "large", stack, partial(self.weft_perf, stack, 0.1, *large)
+        for stack in (RAW, WEFT, *RXM):
+            yield "sweep", stack, partial(self.weft_perf, stack, 0.02, sizes(SWEEP))
+        for stack in (WEFT, *RXM):
+            yield "netpipe", stack, partial(self.netpipe, stack)
+
+
+def busy_share() -> float:
+    """How much of the machine others use, over one second."""
+
+    def ticks() -> tuple[int, int]:
+        fields = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
+        return sum(fields), fields[3] + fields[4]
+
+    total, idle = ticks()
+    time.sleep(1)
+    later_total, later_idle = ticks()
+    return 1 - (later_idle - idle) / (later_total - total)
+
+
+def measure(build: Path, effort: Effort) -> dict[str, Any]:
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        raise Failure("timing needs two CPUs")
+    bench = Bench(build, effort, f"{cpus[0]},{cpus[1]}")
+    samples: list[tuple[str, str, str, int, float]] = []
+    failures: dict[tuple[str, str], str] = {}
+    busy = busy_share()
+    for repeat in range(effort.repeats):
+        print(f"bench: timing, repeat {repeat + 1} of {effort.repeats}", file=sys.stderr)
+        for experiment, stack, run in bench.turns():
+            try:
+                if (experiment, stack.name) not in failures:
+                    samples += [(experiment, stack.name, *sample) for sample in run()]
+            except Failure as failure:
+                failures[experiment, stack.name] = f"{stack.name}, {experiment}: {failure}"
+        busy = max(busy, busy_share())
+    return {
+        "device": "this machine's RDMA device" if stacks.has_rdma_device() else "softnic",
+        "machine": page.describe_machine(),
+        "repeats": effort.repeats,
+        "busy": busy,
+        "samples": [sample for sample in samples if sample[:2] not in failures],
+        "failures": list(failures.values()),
+    }
