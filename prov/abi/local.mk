@@ -1,3 +1,10 @@
+prov_libweft_fi_la_SOURCES += prov/abi/atomic_call.cpp prov/abi/atomic_call.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/atomics.cpp prov/abi/atomics.hpp
 prov_libweft_fi_la_SOURCES += prov/abi/boundary.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/fast_calls.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/messages.cpp prov/abi/messages.hpp
 prov_libweft_fi_la_SOURCES += prov/abi/provider.cpp
-prov_libweft_fi_la_SOURCES += prov/abi/transfers.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/rma.cpp prov/abi/rma.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/submit.cpp prov/abi/submit.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/tagged.cpp prov/abi/tagged.hpp
+prov_libweft_fi_la_SOURCES += prov/abi/transfers.cpp prov/abi/transfers.hpp

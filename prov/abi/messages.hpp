@@ -1,0 +1,37 @@
+// The calls of fi_msg(3), by the general route.
+#pragma once
+
+#include <rdma/fi_endpoint.h>
+
+namespace weft::abi::messages {
+
+ssize_t receive(fid_ep* ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+                void* context) noexcept;
+ssize_t receive_vector(fid_ep* ep, const iovec* pieces, void** descriptors, size_t count,
+                       fi_addr_t peer, void* context) noexcept;
+ssize_t receive_message(fid_ep* ep, const fi_msg* message, uint64_t flags) noexcept;
+ssize_t send(fid_ep* ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+             void* context) noexcept;
+ssize_t send_vector(fid_ep* ep, const iovec* pieces, void** descriptors, size_t count,
+                    fi_addr_t peer, void* context) noexcept;
+ssize_t send_message(fid_ep* ep, const fi_msg* message, uint64_t flags) noexcept;
+ssize_t inject(fid_ep* ep, const void* buffer, size_t length, fi_addr_t peer) noexcept;
+ssize_t send_data(fid_ep* ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
+                  fi_addr_t peer, void* context) noexcept;
+ssize_t inject_data(fid_ep* ep, const void* buffer, size_t length, uint64_t data,
+                    fi_addr_t peer) noexcept;
+
+inline constexpr fi_ops_msg kCalls = {
+    .size = sizeof(fi_ops_msg),
+    .recv = receive,
+    .recvv = receive_vector,
+    .recvmsg = receive_message,
+    .send = send,
+    .sendv = send_vector,
+    .sendmsg = send_message,
+    .inject = inject,
+    .senddata = send_data,
+    .injectdata = inject_data,
+};
+
+}  // namespace weft::abi::messages
