@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "base/error.hpp"
@@ -19,8 +20,9 @@ enum class Use : uint8_t {
 };
 
 struct CacheEntry;
+class CacheIndex;
 
-/// Keeps a buffer registered.
+/// Keeps a buffer registered. It must go before its cache does, and under the same lock.
 class Registration {
  public:
   Registration() = default;
@@ -43,6 +45,7 @@ class Registration {
  private:
   friend class RegistrationCache;
 
+  explicit Registration(CacheEntry& entry) : entry_(&entry) {}
   void release();
 
   CacheEntry* entry_ = nullptr;
@@ -51,19 +54,29 @@ class Registration {
 /// One for each domain, used under the domain's lock.
 class RegistrationCache : Pinned {
  public:
+  /// Each takes one of the device's memory regions, which the application needs too.
+  static constexpr size_t kEntryLimit = 1024;
+
   RegistrationCache(ibv_pd* domain, size_t byte_limit);
   ~RegistrationCache();
 
   /// Registers the buffer's present pages, or finds them registered. Never throws, and logs a
-  /// failure only at info level: the caller then copies through its own buffers.
+  /// failure only at info level: the caller then copies through its own buffers. The keys
+  /// reach only this buffer, or one around it that was acquired for the same use.
   Result<Registration> acquire(const void* address, size_t length, Use use);
 
   /// Drops the entries that nobody holds, to make room under the lock limit. False if there were
   /// none.
   bool trim();
 
-  uint64_t hits() const;
-  uint64_t misses() const;
+  uint64_t hits() const { return hits_; }
+  uint64_t misses() const { return misses_; }
+
+ private:
+  ibv_pd* domain_;
+  std::unique_ptr<CacheIndex> index_;
+  uint64_t hits_ = 0;
+  uint64_t misses_ = 0;
 };
 
 }  // namespace weft::memory
