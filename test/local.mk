@@ -13,6 +13,7 @@ include test/tools/local.mk
 include test/clients/local.mk
 include test/mpi/local.mk
 include test/fabtests/local.mk
+include test/packaging/local.mk
 include test/perf/local.mk
 
 EXTRA_DIST += test/cache.sh test/cases.awk test/conda test/demo test/driver test/isolated test/pair.sh test/suite \

@@ -4,7 +4,8 @@
 # Everything that listens: TCP sockets, softnic's Unix sockets and the kernel's rdma_cm ids.
 listeners() {
   if [[ $WEFT_DEVICE == softnic ]]; then
-    ss -Hltx
+    # softnic also has sockets that merely name a process and a node.
+    ss -Hltx | grep -vE '/(process|node)/[0-9]+ '
   else
     ss -Hlt
     PATH=$PATH:/usr/sbin:/sbin rdma resource show cm_id | grep 'state LISTEN'
@@ -31,4 +32,18 @@ await_server() {
     timeout 3 tail --pid="$server" -s 0.02 -f /dev/null || kill "$server" 2>/dev/null
   fi
   wait "$server"
+}
+
+# pingpong SERVER'S-PROVIDER CLIENT'S-PROVIDER OPTION...
+# libfabric's fi_pingpong, with its data checks on. Its two sides meet on a TCP port.
+pingpong() {
+  local port log client=0 command=(timeout 120 fi_pingpong -c "${@:3}")
+  port=$(free_port)
+  log=${scratch:?}/server
+  FI_PROVIDER=$1 "${command[@]}" -p "$1" -B "$port" >"$log" 2>&1 &
+  server=$!
+  eventually listening "$port" &&
+    FI_PROVIDER=$2 "${command[@]}" -p "$2" -P "$port" "$WEFT_ADDRESS" || client=$?
+  await_server "$client" || { cat "$log" && return 1; }
+  return "$client"
 }

@@ -31,12 +31,11 @@ finish() { exit $((failures > 0)); }
 # A step that all later cases need; its output is left in $prepared. If it fails the test ends, as
 # skipped if the status is 77.
 prepare() {
-  # shellcheck disable=SC2034 # For the caller.
   prepared=$("${@:2}" 2>"$scratch/case.log")
   case $? in
     0) return ;;
     77) skip "$1" "$(tail -n 1 "$scratch/case.log")" ;;
-    *) cat "$scratch/case.log" && fail "$1 can be set up" ;;
+    *) echo "$prepared" && cat "$scratch/case.log" && fail "$1 can be set up" ;;
   esac
   finish
 }

@@ -21,20 +21,10 @@ if [[ ${1-} == conda ]]; then
 fi
 version=$(fi_info --version | sed -n 's/^libfabric: //p')
 
-# pingpong ENDPOINT-TYPE SERVER'S-PROVIDER CLIENT'S-PROVIDER [OPTION]...
-pingpong() {
-  local port client=0 command=(timeout 120 fi_pingpong -c -I 3 -e "$1" "${@:4}")
-  port=$(free_port)
-  FI_PROVIDER=$2 start_server "$scratch/server" "${command[@]}" -p "$2" -B "$port" || return
-  FI_PROVIDER=$3 "${command[@]}" -p "$3" -P "$port" "$WEFT_ADDRESS" || client=$?
-  await_server "$client" || { cat "$scratch/server" && return 1; }
-  return "$client"
-}
-
 for type in msg rdm dgram; do
-  check "libfabric $version: $type endpoints carry the data" pingpong "$type" weft weft
+  check "libfabric $version: $type endpoints carry the data" pingpong weft weft -I 3 -e "$type"
 done
-check "libfabric $version: tagged messages carry the data" pingpong rdm weft weft -m tagged
-check "libfabric $version: a weft server serves an upstream verbs client" pingpong msg weft verbs
-check "libfabric $version: an upstream verbs server serves a weft client" pingpong msg verbs weft
+check "libfabric $version: tagged messages carry the data" pingpong weft weft -I 3 -e rdm -m tagged
+check "libfabric $version: weft serves an upstream verbs client" pingpong weft verbs -I 3 -e msg
+check "libfabric $version: upstream verbs serves a weft client" pingpong verbs weft -I 3 -e msg
 finish

@@ -1,0 +1,4 @@
+LONG_TESTS += test/packaging/installs.sh test/packaging/compilers.sh test/packaging/bare-debian.sh
+EXTRA_DIST += test/packaging/bare-debian.sh test/packaging/common.sh test/packaging/compilers.sh \
+  test/packaging/installs.sh \
+  debian/changelog debian/control debian/copyright debian/rules debian/source/format
