@@ -11,4 +11,6 @@ prov_libweft_la_SOURCES += prov/base/resolve.cpp prov/base/resolve.hpp
 prov_libweft_la_SOURCES += prov/base/settings.cpp prov/base/settings.hpp
 prov_libweft_la_SOURCES += prov/base/text.hpp
 prov_libweft_la_SOURCES += prov/base/thread.cpp prov/base/thread.hpp
+prov_libweft_la_SOURCES += prov/base/topology.cpp prov/base/topology.hpp
 prov_libweft_la_SOURCES += prov/base/userfault.cpp prov/base/userfault.hpp
+prov_libweft_la_SOURCES += prov/base/versions.hpp

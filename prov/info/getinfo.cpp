@@ -1,0 +1,145 @@
+#include "info/getinfo.hpp"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#include "base/log.hpp"
+#include "base/topology.hpp"
+#include "base/versions.hpp"
+#include "info/addressing.hpp"
+#include "info/match.hpp"
+#include "info/nic.hpp"
+
+namespace weft::info {
+namespace {
+
+// Flags that libfabric passes among its own providers. No installed header has them.
+constexpr uint64_t kFromProvider = uint64_t{1} << 58;
+constexpr uint64_t kForLayering = uint64_t{1} << 59;
+constexpr uint64_t kHiddenToo = uint64_t{1} << 60;
+constexpr uint64_t kForOffload = uint64_t{1} << 61;
+
+constexpr uint64_t kKnownFlags =
+    FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | kRescan | kFromProvider | kHiddenToo;
+
+Failure no_data() { return fail(Error::refusal(FI_ENODATA)); }
+
+template <typename T>
+T* allocated(T* pointer) {
+  if (pointer == nullptr) throw std::bad_alloc();
+  return pointer;
+}
+
+void store(const Address& address, void*& field, size_t& length) {
+  if (!address) return;
+  field = std::memcpy(allocated(std::malloc(address.size())), address.get(), address.size());
+  length = address.size();
+}
+
+InfoList make_entry(const Attributes& answer, const Route& route, uint32_t version) {
+  InfoList entry(allocated(fi_allocinfo()));
+  entry->caps = answer.caps;
+  entry->mode = answer.mode;
+  *entry->tx_attr = answer.tx;
+  *entry->rx_attr = answer.rx;
+  *entry->ep_attr = answer.ep;
+  *entry->domain_attr = answer.domain;
+  if (version >= FI_VERSION(2, 5)) {
+    NewerDomainAttributes& newer = NewerDomainAttributes::of(entry->domain_attr);
+    newer.max_cntr_value = UINT64_MAX;
+    newer.max_err_cntr_value = UINT64_MAX;
+  }
+  entry->addr_format = route.source.family() == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+  store(route.source, entry->src_addr, entry->src_addrlen);
+  store(route.destination, entry->dest_addr, entry->dest_addrlen);
+  entry->domain_attr->name = allocated(strdup(route.port->name.c_str()));
+  entry->fabric_attr->name = allocated(strdup(route.subnet.c_str()));
+  entry->nic = describe_nic(*route.port);
+  return entry;
+}
+
+/// Nearest to any CPU that the caller may run on, so that ranks which aren't bound all agree.
+void sort_by_distance(std::vector<verbs::Port>& ports) {
+  if (ports.size() < 2) return;
+  const cpu_set_t cpus = allowed_cpus();
+  std::vector<std::pair<int, verbs::Port>> measured;
+  for (verbs::Port& port : ports) {
+    const int node = numa_node_of(port.context->device->ibdev_path);
+    measured.emplace_back(numa_distance(node, cpus), std::move(port));
+  }
+  std::ranges::stable_sort(measured, {}, [](const auto& pair) { return pair.first; });
+  for (size_t i = 0; i < ports.size(); ++i) ports[i] = std::move(measured[i].second);
+}
+
+std::vector<Route> routes_over(const std::vector<verbs::Port>& ports, const Addressing& addressing,
+                               const char* domain_name) {
+  const Settings settings = Settings::load();
+  std::vector<Route> routes;
+  for (const verbs::Port& port : ports) {
+    if (domain_name != nullptr && !has_name(port, domain_name)) {
+      WEFT_INFO("%s: declined domain_attr->name: asked %.64s", port.name.c_str(), domain_name);
+    } else if (std::optional<Route> route = addressing.route(port, settings)) {
+      routes.push_back(*std::move(route));
+    }
+  }
+  std::ranges::stable_sort(routes, {}, &Route::rank);
+  return routes;
+}
+
+bool suits_provider(uint64_t flags, const fi_info* hints) {
+  // libfabric would stack ofi_rxm and ofi_rxd on our endpoints, and list them before our own.
+  if ((flags & (kForLayering | kForOffload)) != 0) return false;
+  if ((flags & ~kKnownFlags) != 0) {
+    WEFT_INFO("declined flags: asked %#" PRIx64 "; offered FI_SOURCE, FI_NUMERICHOST, FI_RESCAN",
+              flags & ~kKnownFlags);
+    return false;
+  }
+  const fi_fabric_attr* fabric = hints != nullptr ? hints->fabric_attr : nullptr;
+  if (fabric != nullptr && fabric->prov_version > provider.version) {
+    WEFT_INFO("declined fabric_attr->prov_version: asked %u.%u; offered %u.%u",
+              FI_MAJOR(fabric->prov_version), FI_MINOR(fabric->prov_version),
+              FI_MAJOR(provider.version), FI_MINOR(provider.version));
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Result<InfoList> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
+                          const fi_info* hints) {
+  if (!suits_provider(flags, hints)) return no_data();
+  // Ports come before names, so that a machine without RDMA never waits for a name server.
+  Result<std::vector<verbs::Port>> ports = verbs::usable_ports();
+  if (!ports || ports->empty()) return no_data();
+  sort_by_distance(*ports);
+  const Result<Addressing> addressing = Addressing::from(node, service, flags, hints);
+  if (!addressing) return no_data();
+
+  Request request(version, hints);
+  // Only MSG endpoints are opened from a handle.
+  const fid_t handle = hints != nullptr ? hints->handle : nullptr;
+  if (handle != nullptr && request.ep.type == FI_EP_UNSPEC) request.ep.type = FI_EP_MSG;
+  const std::vector<Route> routes = routes_over(*ports, *addressing, request.domain.name);
+
+  InfoList list;
+  fi_info* last = nullptr;
+  for (const Kind kind : kKinds) {
+    for (const Route& route : routes) {
+      const std::optional<Attributes> answer = match(kind, *route.port, request);
+      if (!answer) continue;
+      fi_info* entry = make_entry(*answer, route, version).release();
+      entry->handle = handle;
+      if (last == nullptr) list.reset(entry);
+      if (last != nullptr) last->next = entry;
+      last = entry;
+    }
+  }
+  if (!list) return no_data();
+  return list;
+}
+
+}  // namespace weft::info

@@ -1,0 +1,18 @@
+// fi_getinfo: an entry for each kind of endpoint on each port that suits the request.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <memory>
+
+#include "base/error.hpp"
+
+namespace weft::info {
+
+using InfoList = std::unique_ptr<fi_info, std::integral_constant<void (*)(fi_info*), fi_freeinfo>>;
+
+/// Never an empty list: that is FI_ENODATA, and the reasons are in the log.
+Result<InfoList> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
+                          const fi_info* hints);
+
+}  // namespace weft::info

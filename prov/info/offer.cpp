@@ -1,0 +1,211 @@
+#include "info/offer.hpp"
+
+#include <rdma/fi_ext_weft.h>
+
+#include <algorithm>
+
+#include "base/versions.hpp"
+#include "datagram/limits.hpp"
+#include "direct/limits.hpp"
+#include "engine/handshake.hpp"
+#include "engine/limits.hpp"
+#include "object/data_path.hpp"
+
+namespace weft::info {
+namespace {
+
+constexpr uint64_t kTwoSided = FI_MSG | FI_TAGGED;
+constexpr uint64_t kOneSided = FI_RMA | FI_ATOMIC;
+constexpr uint64_t kTwoSidedDirections = FI_SEND | FI_RECV;
+constexpr uint64_t kOneSidedDirections = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+constexpr uint64_t kReach = FI_LOCAL_COMM | FI_REMOTE_COMM;
+constexpr uint64_t kEveryEndpoint = FI_MSG | kTwoSidedDirections | kReach | FI_REMOTE_CQ_DATA;
+
+/// These cost nothing and change nothing until they are used.
+constexpr uint64_t kFreeCaps = kReach | FI_MULTI_RECV | FI_FENCE | FI_SHARED_AV;
+/// Left out even of an answer to no hints, because MPICH turns on all that it finds there.
+constexpr uint64_t kOnlyIfAsked =
+    FI_TRIGGER | FI_RMA_EVENT | FI_NAMED_RX_CTX | FI_SOURCE_ERR | FI_REMOTE_CQ_DATA;
+
+constexpr uint64_t kTransmitCaps = kTwoSided | kOneSided | FI_SEND | FI_READ | FI_WRITE |
+                                   FI_MULTICAST | FI_NAMED_RX_CTX | FI_FENCE | FI_TRIGGER;
+constexpr uint64_t kReceiveCaps = kTwoSided | kOneSided | FI_RECV | FI_REMOTE_READ |
+                                  FI_REMOTE_WRITE | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE |
+                                  FI_SOURCE_ERR | FI_RMA_EVENT | FI_TRIGGER;
+constexpr uint64_t kDomainCaps = kReach | FI_SHARED_AV | FI_AV_USER_ID;
+
+constexpr uint64_t kTransmitFlags =
+    FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE;
+
+constexpr uint64_t kAtomicOrder =
+    FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+/// A device's read or write overtakes an atomic that waits for the target's CPU.
+constexpr uint64_t kOrderWithoutAtomics = FI_ORDER_RAW | FI_ORDER_WAW;
+/// The engine can't replay a write whose order the application relies on.
+constexpr uint64_t kOrderIfAsked = FI_ORDER_WAW | FI_ORDER_RMA_WAW;
+
+/// `unfit` are capabilities that other hints rule out, unless they are asked for by name.
+uint64_t choose_caps(uint64_t possible, uint64_t asked, uint64_t unfit) {
+  uint64_t caps = asked | kFreeCaps;
+  if ((asked & (kTwoSided | kOneSided)) == 0) {
+    if ((asked & (kOneSidedDirections | FI_RMA_EVENT)) != 0) unfit &= ~FI_RMA;
+    caps |= ~(kOnlyIfAsked | kTwoSidedDirections | kOneSidedDirections | unfit);
+  }
+  if ((caps & FI_SOURCE_ERR) != 0) caps |= FI_SOURCE;
+  caps &= possible;
+  if ((caps & kTwoSided) != 0 && (caps & kTwoSidedDirections) == 0) caps |= kTwoSidedDirections;
+  if ((caps & kOneSided) != 0 && (caps & kOneSidedDirections) == 0) caps |= kOneSidedDirections;
+  return caps;
+}
+
+void offer_domain(Offer& offer, const verbs::Port& port) {
+  const auto queue_pairs = static_cast<size_t>(port.device.max_qp);
+  offer.domain = {.mr_key_size = sizeof(uint64_t),
+                  .cq_cnt = static_cast<size_t>(port.device.max_cq),
+                  .ep_cnt = queue_pairs,
+                  .tx_ctx_cnt = queue_pairs,
+                  .rx_ctx_cnt = queue_pairs,
+                  .max_ep_tx_ctx = 1,
+                  .max_ep_rx_ctx = 1,
+                  .max_ep_stx_ctx = queue_pairs,
+                  .max_ep_srx_ctx = queue_pairs,
+                  .cntr_cnt = static_cast<size_t>(port.device.max_cq),
+                  .mr_iov_limit = 1,
+                  .max_err_data = verbs::kRejectDataLimit,
+                  .mr_cnt = static_cast<size_t>(port.device.max_mr)};
+}
+
+bool wants_contexts(const Request& request) {
+  const auto is_several = [](size_t count) { return count > 1 && count != FI_SHARED_CONTEXT; };
+  return (request.all_caps() & FI_NAMED_RX_CTX) != 0 || is_several(request.ep.tx_ctx_cnt) ||
+         is_several(request.ep.rx_ctx_cnt) || request.domain.max_ep_tx_ctx > 1 ||
+         request.domain.max_ep_rx_ctx > 1;
+}
+
+void offer_engine(Offer& offer, fi_ep_type type, const Request& request) {
+  offer.possible_caps = kEveryEndpoint | kTwoSided | kOneSided | kOneSidedDirections |
+                        FI_MULTI_RECV | FI_FENCE | FI_TRIGGER | FI_RMA_EVENT;
+  if (type == FI_EP_RDM) {
+    offer.possible_caps |= FI_DIRECTED_RECV | FI_SOURCE | FI_SOURCE_ERR | FI_AV_USER_ID |
+                           FI_SHARED_AV | FI_NAMED_RX_CTX;
+    offer.domain.max_ep_tx_ctx = wants_contexts(request) ? engine::kContextLimit : 1;
+    offer.domain.max_ep_rx_ctx = offer.domain.max_ep_tx_ctx;
+  }
+
+  // RMA toward an endpoint with FI_RMA_EVENT travels as messages, and so needs no device keys.
+  const bool by_message = (request.all_caps() & FI_RMA_EVENT) != 0;
+  uint64_t unfit = 0;
+  if (!by_message && (kMrBasicBits & ~request.accepted_mr_mode()) != 0) unfit |= kOneSided;
+  if ((request.order() & kOrderWithoutAtomics) != 0) unfit |= FI_ATOMIC;
+  offer.caps = choose_caps(offer.possible_caps, request.all_caps(), unfit);
+  if ((offer.caps & kOneSided) != 0 && !by_message) offer.domain.mr_mode = kMrBasicBits;
+  offer.domain.cq_data_size = engine::kCqDataSize;
+
+  uint64_t order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW | kAtomicOrder;
+  if ((offer.caps & FI_ATOMIC) == 0) order |= kOrderWithoutAtomics;
+  order &= ~kOrderIfAsked | request.order();
+
+  offer.tx = {.op_flags = kTransmitFlags | FI_DELIVERY_COMPLETE,
+              .msg_order = order,
+              .inject_size = engine::kInjectLimit,
+              .size = engine::kQueueSize,
+              .iov_limit = kIovLimit,
+              .rma_iov_limit = kIovLimit};
+  offer.rx = {.op_flags = FI_COMPLETION | FI_MULTI_RECV,
+              .msg_order = order,
+              .size = engine::kQueueSize,
+              .iov_limit = kIovLimit};
+  offer.ep = {.type = type,
+              .protocol = FI_WEFT_PROTO_ENGINE,
+              .protocol_version = engine::kWireVersion,
+              .max_msg_size = engine::kMessageLimit,
+              .max_order_raw_size = engine::kMessageLimit,
+              .max_order_war_size = engine::kAtomicLimit,
+              .max_order_waw_size = engine::kMessageLimit};
+}
+
+void offer_direct(Offer& offer, const verbs::Port& port, const Request& request) {
+  offer.possible_caps = kEveryEndpoint | FI_RMA | kOneSidedDirections;
+  offer.caps = choose_caps(offer.possible_caps, request.all_caps(), 0);
+  offer.domain.mr_mode = FI_MR_LOCAL | kMrBasicBits;
+  offer.domain.mr_key_size = sizeof(ibv_mr::rkey);
+  offer.domain.max_ep_stx_ctx = 0;
+  offer.domain.max_ep_srx_ctx = 0;
+
+  // A write with immediate data consumes a receive. An application that can't allow for that, and
+  // doesn't need CQ data, goes without.
+  if ((request.receive_mode() & FI_RX_CQ_DATA) != 0 || request.domain.cq_data_size != 0 ||
+      (offer.caps & FI_REMOTE_CQ_DATA) != 0) {
+    offer.mode = FI_RX_CQ_DATA;
+    offer.domain.cq_data_size = direct::kCqDataSize;
+  }
+
+  constexpr uint64_t kOrder = FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_RAS | FI_ORDER_WAW |
+                              FI_ORDER_WAS | FI_ORDER_SAW | FI_ORDER_SAS | FI_ORDER_RMA_RAR |
+                              FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
+  const auto size = [&](size_t asked) {
+    return std::min(asked != 0 ? asked : direct::kDefaultQueueSize, direct::queue_limit(port));
+  };
+  offer.tx = {.op_flags = kTransmitFlags,
+              .msg_order = kOrder,
+              .inject_size = direct::inject_limit(port),
+              .size = size(request.tx.size),
+              .iov_limit = direct::iov_limit(port),
+              .rma_iov_limit = direct::kRmaIovLimit};
+  offer.rx = {.op_flags = FI_COMPLETION,
+              .msg_order = kOrder,
+              .size = size(request.rx.size),
+              .iov_limit = direct::iov_limit(port)};
+  offer.ep = {.type = FI_EP_MSG,
+              .protocol = FI_PROTO_RDMA_CM_IB_RC,
+              .protocol_version = 1,
+              .max_msg_size = direct::message_limit(port),
+              .max_order_raw_size = direct::message_limit(port),
+              .max_order_waw_size = direct::message_limit(port)};
+}
+
+void offer_datagram(Offer& offer, const verbs::Port& port, const Request& request) {
+  offer.possible_caps = kEveryEndpoint | FI_MULTICAST | FI_SOURCE;
+  offer.caps = choose_caps(offer.possible_caps, request.all_caps(), 0);
+  offer.domain.cq_data_size = datagram::kCqDataSize;
+  offer.tx = {.op_flags = kTransmitFlags | FI_MULTICAST,
+              .inject_size = datagram::message_limit(port),
+              .size = datagram::kQueueSize,
+              .iov_limit = kIovLimit};
+  offer.rx = {.op_flags = FI_COMPLETION, .size = datagram::kQueueSize, .iov_limit = kIovLimit};
+  offer.ep = {.type = FI_EP_DGRAM,
+              .protocol = FI_WEFT_PROTO_DATAGRAM,
+              .protocol_version = datagram::kProtocolVersion,
+              .max_msg_size = datagram::message_limit(port)};
+}
+
+}  // namespace
+
+const char* name_of(Kind kind) {
+  constexpr const char* kNames[] = {"RDM", "direct MSG", "engine MSG", "DGRAM"};
+  return kNames[std::to_underlying(kind)];
+}
+
+Offer::Offer(Kind kind, const verbs::Port& port, const Request& request) {
+  offer_domain(*this, port);
+  switch (kind) {
+    case Kind::kRdm:
+      offer_engine(*this, FI_EP_RDM, request);
+      break;
+    case Kind::kDirectMsg:
+      offer_direct(*this, port, request);
+      break;
+    case Kind::kEngineMsg:
+      offer_engine(*this, FI_EP_MSG, request);
+      break;
+    case Kind::kDatagram:
+      offer_datagram(*this, port, request);
+      break;
+  }
+  tx.caps = caps & kTransmitCaps;
+  rx.caps = caps & kReceiveCaps;
+  rx.mode = mode;
+  domain.caps = caps & kDomainCaps;
+}
+
+}  // namespace weft::info
