@@ -46,6 +46,8 @@ def made_up_times(weft_us: dict[int, float]) -> times_page.Times:
                 for noisy in (us * 0.99, us, us * 1.01):
                     samples.append((experiment, stack, "median_us", size, noisy))
                     samples.append((experiment, stack, "per_second", size, 1e6 / noisy))
+                    samples.append((experiment, stack, "above_raw_us", size, noisy - 1))
+                    samples.append((experiment, stack, "of_raw_rate", size, 1 / noisy))
     return times_page.Times(samples)
 
 

@@ -90,7 +90,7 @@ class Arguments(Case):
                 self.assertIn(named, result.stderr)
 
     def test_sizes_and_names_are_read_as_people_write_them(self) -> None:
-        rows = self.rows("-p", "raw", "-o", "Read", "-s", "0..2, 1k,2KiB,100..300,1m", *BRIEFLY)
+        rows = self.rows("-p", "raw", "-o", "Read", "-s", "0..2, 1k,2KiB,0100..300,1m", *BRIEFLY)
         sizes = [row["bytes"] for row in rows]
         self.assertEqual(sizes, [0, 1, 2, 1024, 2048, 100, 128, 256, 300, 1 << 20])
 

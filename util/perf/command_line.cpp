@@ -6,6 +6,7 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 
 #include "plan.hpp"
@@ -15,15 +16,18 @@ namespace {
 
 constexpr int kUsageStatus = 2;
 
+/// CLI::AsSizeValue would take 010 for octal, and lets an overflow through.
 size_t parse_size(const std::string& text) {
-  std::string bytes = text;
-  const bool readable =
-      !text.empty() && text.front() != '-' && CLI::AsSizeValue(/*kb_is_1000=*/false)(bytes).empty();
-  const size_t size = readable ? std::stoull(bytes) : 0;
-  if (!readable || size > kLargestSize) {
-    throw CLI::ValidationError("--sizes", "'" + text + "' is no size from 0 to 1G, such as 64k");
+  size_t count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(end));
+  size_t factor = 1;
+  for (const std::string prefix : {"", "k", "m", "g"}) {
+    const bool matches = unit == prefix || unit == prefix + "b" || unit == prefix + "ib";
+    if (matches && error == std::errc() && count <= kLargestSize / factor) return count * factor;
+    factor *= 1024;
   }
-  return size;
+  throw CLI::ValidationError("--sizes", "'" + text + "' is no size from 0 to 1G, such as 64k");
 }
 
 /// "A..B" is A, the powers of two between, and B.

@@ -62,6 +62,8 @@ def measure(build: Path) -> dict[str, Any]:
     run = build / "util/run/weft-run"
     here = ("env", f"PYTHONPATH={Path(__file__).parents[1]}", sys.executable, "-B", "-m", __name__)
     guest = () if stacks.has_rdma_device() else (stacks.SOURCE / "test/vm/run", "--timeout", 1800)
+    for stack in (WEFT_ON_NEW, UCX):
+        stack.environment()  # Installs what is missing, which a guest can't do.
     figures: dict[str, Any] = {"failures": []}
     for name, launcher in (("softnic", (run, "--soft")), ("verbs", (*guest, run))):
         print(f"bench: counting instructions on {name}", file=sys.stderr)

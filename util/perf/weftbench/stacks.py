@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from .process import Failure
+from .process import output_of
 
 SOURCE = Path(__file__).resolve().parents[3]
+BUILD = Path(os.environ.get("WEFT_BUILD", "."))
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,8 @@ class Stack:
     def environment(self) -> dict[str, str]:
         settings = settings_for(self.provider)
         if self.conda:
-            libraries = _cache() / "conda" / self.conda / "lib"
-            if not libraries.is_dir():
-                raise Failure(f"{libraries} is missing; ./run bench installs it")
-            settings["LD_LIBRARY_PATH"] = str(libraries)
+            prefix = output_of((SOURCE / "test/conda", self.conda)).strip()
+            settings["LD_LIBRARY_PATH"] = f"{prefix}/lib"
         return settings
 
 
@@ -45,9 +44,3 @@ def settings_for(provider: str) -> dict[str, str]:
 
 def has_rdma_device() -> bool:
     return any(Path("/sys/class/infiniband_verbs").glob("uverbs*"))
-
-
-def _cache() -> Path:
-    """As in test/cache.sh."""
-    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("WEFT_CACHE") or Path(shared, "weft"))

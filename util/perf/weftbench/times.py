@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from . import page, stacks
@@ -20,6 +21,8 @@ PROTOCOL_SWITCHES: tuple[int, ...] = ()
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(24))
 SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for i in (0, 1))})
 LARGE = [size for size in POWERS_OF_TWO if size >= 1 << 20]
+QUANTITIES = ("median_us", "p99_us", "per_second")
+PAIRS = 9  # Of turns, in one repeat of the 8-byte figures.
 
 # Both sides have a core to themselves, so a yield would only add a system call.
 NO_YIELD = {"WEFT_SOFTNIC_YIELD": "0"}
@@ -39,20 +42,38 @@ class Bench:
     effort: Effort
     cpus: str
 
-    def weft_perf(self, stack: Stack, seconds: float, *options: str) -> Iterator[Sample]:
+    def rows(self, stack: Stack, providers: list[str], seconds: float, *options: str) -> Any:
         command = (
             self.build / "util/run/weft-run",
             self.build / "util/perf/weft-perf",
-            f"--provider={stack.provider}",
+            "--provider=" + ",".join(providers),
             f"--cpus={self.cpus}",
             f"--time={seconds * self.effort.scale}",
             "--format=json",
             *options,
         )
-        for row in json.loads(output_of(command, stack.environment() | NO_YIELD, timeout=120)):
-            for quantity in ("median_us", "p99_us", "per_second"):
+        return json.loads(output_of(command, stack.environment() | NO_YIELD, timeout=120))
+
+    def weft_perf(self, stack: Stack, seconds: float, *options: str) -> Iterator[Sample]:
+        for row in self.rows(stack, [stack.provider], seconds, *options):
+            for quantity in QUANTITIES:
                 if row[quantity] is not None:
                     yield quantity, row["bytes"], row[quantity]
+
+    def beside_raw(self, stack: Stack, *options: str) -> Iterator[Sample]:
+        """8-byte messages, in short turns that alternate with raw verbs.
+
+        The time that a cache line takes between two cores can change from one second to the next,
+        above all in a virtual machine, and by more than the stacks differ. Neighbouring turns
+        mostly share it, so each is compared with the one before.
+        """
+        providers = [RAW.provider, stack.provider] * PAIRS
+        rows = self.rows(stack, providers, 0.015, "--sizes=8", *options)
+        pairs = list(zip(rows[::2], rows[1::2]))
+        for quantity in QUANTITIES:
+            yield quantity, 8, median(row[quantity] for _, row in pairs)
+        yield "above_raw_us", 8, median(row["median_us"] - raw["median_us"] for raw, row in pairs)
+        yield "of_raw_rate", 8, median(row["per_second"] / raw["per_second"] for raw, row in pairs)
 
     def netpipe(self, stack: Stack) -> Iterator[Sample]:
         # With a fixed number of round trips, small and large sizes need a run each.
@@ -75,12 +96,12 @@ class Bench:
         def sizes(values: list[int]) -> str:
             return "--sizes=" + ",".join(map(str, values))
 
-        direct = ("--sizes=8", "--endpoint=msg", "--operation=message", "--registered")
+        direct = ("--endpoint=msg", "--operation=message", "--registered")
         large = (sizes(LARGE), "--measure=throughput")
         for stack in (RAW, WEFT, *RXM):
-            yield "small", stack, partial(self.weft_perf, stack, 0.15, "--sizes=8")
+            yield "small", stack, partial(self.beside_raw, stack)
         for stack in (WEFT, *VERBS):
-            yield "direct", stack, partial(self.weft_perf, stack, 0.15, *direct)
+            yield "direct", stack, partial(self.beside_raw, stack, *direct)
         yield "large", RAW, partial(self.weft_perf, RAW, 0.1, *large, "--operation=read")
         for stack in (WEFT, *RXM):
             yield "large", stack, partial(self.weft_perf, stack, 0.1, *large)

@@ -14,6 +14,8 @@ from .times import LARGE
 
 LATENCY = "median_us"
 RATE = "per_second"
+ABOVE_RAW = "above_raw_us"
+OF_RAW = "of_raw_rate"
 CLIFF = 1.25  # How much faster than its size a message's time may grow from one size to the next.
 QUIET = 0.15  # The most of the machine that others may use.
 
@@ -34,7 +36,7 @@ class Spread(NamedTuple):
         return Spread(*(value * factor for value in self))
 
     def text(self, decimals: int) -> str:
-        return f"{self.median:,.{decimals}f} ±{(self.most - self.least) / 2 / self.median:.0%}"
+        return f"{self.median:,.{decimals}f} ±{(self.most - self.least) / 2:,.{decimals}f}"
 
 
 class Times:
@@ -88,14 +90,13 @@ def cliffs(times: Times, curve: str) -> list[int]:
 
 def targets(times: Times) -> Iterator[Target]:
     def overhead() -> tuple[str, bool]:
-        floor = times.small(RAW, LATENCY)
-        weft = times.small(WEFT, LATENCY) - floor
-        rxm = min(times.small(stack, LATENCY) for stack in RXM) - floor
+        weft = times.small(WEFT, ABOVE_RAW)
+        rxm = min(times.small(stack, ABOVE_RAW) for stack in RXM)
         return f"{weft * 1000:.0f} ns against {rxm * 1000:.0f} ns", weft <= rxm / 3
 
     def rate() -> tuple[str, bool]:
-        of_rxm = times.small(WEFT, RATE) / max(times.small(stack, RATE) for stack in RXM)
-        of_raw = times.small(WEFT, RATE) / times.small(RAW, RATE)
+        of_raw = times.small(WEFT, OF_RAW)
+        of_rxm = of_raw / max(times.small(stack, OF_RAW) for stack in RXM)
         return f"{of_rxm:.2f} times; {of_raw:.0%}", of_rxm >= 2 or of_raw >= 0.85
 
     def bandwidth() -> tuple[str, bool]:
@@ -119,24 +120,26 @@ def targets(times: Times) -> Iterator[Target]:
 
 
 def _small(times: Times) -> str:
-    def cells(experiment: str, stack: Stack) -> Sequence[str]:
-        if not (times.has(experiment, stack) and times.has("small", RAW)):
-            return [MISSING] * 5
-        quantities = (LATENCY, "p99_us", RATE)
-        median, p99, rate = (times.curve(experiment, stack, each)[8] for each in quantities)
-        return (
-            median.text(3),
-            p99.text(3),
-            f"{median.median / times.small(RAW, LATENCY):.2f}",
-            rate.scaled(1e-6).text(2),
-            f"{rate.median / times.small(RAW, RATE):.2f}",
-        )
+    # The heading, the quantity, its scale and its decimals.
+    columns = (
+        ("Median, ns", LATENCY, 1e3, 0),
+        ("99%, ns", "p99_us", 1e3, 0),
+        ("Above raw, ns", ABOVE_RAW, 1e3, 0),
+        ("Million a second", RATE, 1e-6, 2),
+        ("Rate, % of raw", OF_RAW, 100, 0),
+    )
 
-    rows = [(RAW.name, "", *cells("small", RAW))]
+    def cells(experiment: str, stack: Stack) -> Iterator[str]:
+        for _, quantity, scale, decimals in columns:
+            if times.has(experiment, stack):
+                yield times.curve(experiment, stack, quantity)[8].scaled(scale).text(decimals)
+            else:
+                yield MISSING
+
+    rows = [(RAW.name, "queue pair", *cells("small", RAW))]
     rows += [(stack.name, "RDM, tagged", *cells("small", stack)) for stack in (WEFT, *RXM)]
     rows += [(stack.name, "MSG", *cells("direct", stack)) for stack in (WEFT, *VERBS)]
-    headings = ("Median µs", "99% µs", "Latency to raw", "Million a second", "Rate to raw")
-    return table(("Stack", "Endpoint", *headings), rows)
+    return table(("Stack", "Endpoint", *(column[0] for column in columns)), rows)
 
 
 def _large(times: Times) -> str:
