@@ -1,5 +1,6 @@
 """The benchmark's arithmetic and verdicts, on made-up figures."""
 
+import itertools
 import tempfile
 import unittest
 from dataclasses import asdict
@@ -8,6 +9,7 @@ from typing import Any
 
 from weftbench import callgrind, counts_page, loops, page, times_page
 from weftbench.process import Failure, output_of
+from weftbench.schedule import Schedule
 
 PROFILE = """\
 events: Ir sysCount sysTime Ge
@@ -86,6 +88,19 @@ class Times(unittest.TestCase):
     def test_a_cliff_is_time_that_grows_faster_than_size(self) -> None:
         times = made_up_times({512: 1, 1024: 2, 1025: 3})
         self.assertEqual(times_page.cliffs(times, "latency"), [1025])
+
+
+class Scheduling(unittest.TestCase):
+    def test_only_turns_under_one_condition_are_kept(self) -> None:
+        readings = iter([1, 1.1, 4, 4.2, 4, 1, 1, 0.9, 1])
+        counter = itertools.count()
+        schedule = Schedule({"a": counter.__next__, "b": counter.__next__}, readings.__next__)
+        self.assertEqual(schedule.run(2, seconds=600).results, {"a": [0, 6], "b": [5, 7]})
+
+    def test_a_turn_that_fails_is_reported_and_the_others_go_on(self) -> None:
+        schedule = Schedule({"a": lambda: output_of(["false"]), "b": lambda: "ran"}, lambda: 1)
+        self.assertEqual(schedule.run(2, seconds=600).results, {"b": ["ran", "ran"]})
+        self.assertEqual(list(schedule.failures), ["a"])
 
 
 class Page(unittest.TestCase):

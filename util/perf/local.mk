@@ -24,6 +24,7 @@ EXTRA_DIST += util/perf/bench util/perf/count \
   util/perf/weftbench/page.py \
   util/perf/weftbench/plots.py \
   util/perf/weftbench/process.py \
+  util/perf/weftbench/schedule.py \
   util/perf/weftbench/stacks.py \
   util/perf/weftbench/times.py \
   util/perf/weftbench/times_page.py

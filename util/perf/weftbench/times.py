@@ -14,6 +14,7 @@ from typing import Any
 
 from . import page, stacks
 from .process import Failure, output_of
+from .schedule import Schedule
 from .stacks import RAW, RXM, VERBS, WEFT, Stack
 
 # The last size of each of weft's protocols. The sweep has these and the next, to show any cliff.
@@ -22,7 +23,7 @@ POWERS_OF_TWO = tuple(1 << exponent for exponent in range(24))
 SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for i in (0, 1))})
 LARGE = [size for size in POWERS_OF_TWO if size >= 1 << 20]
 QUANTITIES = ("median_us", "p99_us", "per_second")
-PAIRS = 9  # Of turns, in one repeat of the 8-byte figures.
+PAIRS = 5  # Of turns, in one repeat of the 8-byte figures.
 
 # Both sides have a core to themselves, so a yield would only add a system call.
 NO_YIELD = {"WEFT_SOFTNIC_YIELD": "0"}
@@ -33,6 +34,7 @@ Sample = tuple[str, int, float]  # The quantity, the size and the value.
 @dataclass(frozen=True)
 class Effort:
     repeats: int
+    seconds: float  # For all repeats. When they are up, fewer repeats have to do.
     scale: float  # Of the time spent on each figure.
 
 
@@ -92,6 +94,9 @@ class Bench:
                     size, rate, _ = line.split()
                     yield "median_us", int(size), int(size) * 8 / float(rate) / (1 << 20) * 1e6
 
+    def probe(self) -> float:
+        return float(self.rows(RAW, [RAW.provider], 0.005, "--sizes=8")[0]["median_us"])
+
     def turns(self) -> Iterator[tuple[str, Stack, Callable[[], Iterator[Sample]]]]:
         def sizes(values: list[int]) -> str:
             return "--sizes=" + ",".join(map(str, values))
@@ -102,11 +107,11 @@ class Bench:
             yield "small", stack, partial(self.beside_raw, stack)
         for stack in (WEFT, *VERBS):
             yield "direct", stack, partial(self.beside_raw, stack, *direct)
-        yield "large", RAW, partial(self.weft_perf, RAW, 0.1, *large, "--operation=read")
+        yield "large", RAW, partial(self.weft_perf, RAW, 0.06, *large, "--operation=read")
         for stack in (WEFT, *RXM):
-            yield "large", stack, partial(self.weft_perf, stack, 0.1, *large)
+            yield "large", stack, partial(self.weft_perf, stack, 0.06, *large)
         for stack in (RAW, WEFT, *RXM):
-            yield "sweep", stack, partial(self.weft_perf, stack, 0.02, sizes(SWEEP))
+            yield "sweep", stack, partial(self.weft_perf, stack, 0.01, sizes(SWEEP))
         for stack in (WEFT, *RXM):
             yield "netpipe", stack, partial(self.netpipe, stack)
 
@@ -129,23 +134,30 @@ def measure(build: Path, effort: Effort) -> dict[str, Any]:
     if len(cpus) < 2:
         raise Failure("timing needs two CPUs")
     bench = Bench(build, effort, f"{cpus[0]},{cpus[1]}")
-    samples: list[tuple[str, str, str, int, float]] = []
-    failures: dict[tuple[str, str], str] = {}
+    schedule = Schedule(
+        {(name, stack.name): partial(_listed, run) for name, stack, run in bench.turns()},
+        bench.probe,
+    )
     busy = busy_share()
-    for repeat in range(effort.repeats):
-        print(f"bench: timing, repeat {repeat + 1} of {effort.repeats}", file=sys.stderr)
-        for experiment, stack, run in bench.turns():
-            try:
-                if (experiment, stack.name) not in failures:
-                    samples += [(experiment, stack.name, *sample) for sample in run()]
-            except Failure as failure:
-                failures[experiment, stack.name] = f"{stack.name}, {experiment}: {failure}"
-        busy = max(busy, busy_share())
+    print(f"bench: timing, for up to about {effort.seconds:g} s", file=sys.stderr)
+    kept = schedule.run(effort.repeats, effort.seconds, _show_turn)
+    _show_turn(())
     return {
         "device": "this machine's RDMA device" if stacks.has_rdma_device() else "softnic",
         "machine": page.describe_machine(),
-        "repeats": effort.repeats,
-        "busy": busy,
-        "samples": [sample for sample in samples if sample[:2] not in failures],
-        "failures": list(failures.values()),
+        "repeats": schedule.repeats(kept),
+        "busy": max(busy, busy_share()),
+        "samples": [
+            (*key, *sample) for key, turns in kept.results.items() for t in turns for sample in t
+        ],
+        "failures": [f"{', '.join(key)}: {why}" for key, why in schedule.failures.items()],
     }
+
+
+def _listed(run: Callable[[], Iterator[Sample]]) -> list[Sample]:
+    return list(run())
+
+
+def _show_turn(key: tuple[str, ...]) -> None:
+    if sys.stderr.isatty():
+        print(f"{', '.join(key):40}", end="\r", file=sys.stderr, flush=True)
