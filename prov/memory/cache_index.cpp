@@ -6,8 +6,7 @@ namespace weft::memory {
 
 CacheEntry* CacheIndex::hold(Range range, Use use) {
   if (count_ == 0) return nullptr;
-  // Only a hit needs the system call that makes the log complete.
-  const bool settled = find(range, use) != nullptr && monitor_->settle();
+  const bool settled = monitor_->settle();
   remove_changed();
   CacheEntry* entry = find(range, use);
   if (entry == nullptr) return nullptr;
@@ -39,6 +38,7 @@ void CacheIndex::offer(CacheEntry& entry) {
   if (count_ == 0) {
     monitor_ = Monitor::shared();
     if (monitor_ == nullptr) return;
+    monitor_->settle();  // Or a change that is already over might cost us this entry.
     position_ = monitor_->end();
   }
   // Before anything is removed, which might end the watch on this same mapping.

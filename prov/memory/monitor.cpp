@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -11,7 +12,8 @@
 namespace weft::memory {
 namespace {
 
-/// A change is normally logged within a few context switches. Past that, registering is quicker.
+/// A change is normally read within a few context switches, but other threads may never stop making
+/// them. Past this many, registering again is quicker.
 constexpr int kSettleYields = 32;
 
 /// Ending a watch walks the page tables of all of it, and some kernels then fault on each page. It
@@ -25,15 +27,6 @@ struct Shared {
   bool unavailable = false;
 };
 constinit Shared shared_state;
-
-template <typename Condition>
-bool yield_until(Condition condition) {
-  for (int yields = 0; !condition(); ++yields) {
-    if (yields == kSettleYields) return false;
-    sched_yield();
-  }
-  return true;
-}
 
 /// A shortage may pass, whereas a kernel that lacks or forbids the call stays that way.
 bool may_pass(Error error) {
@@ -89,10 +82,14 @@ void Monitor::run() {
 
 bool Monitor::settle() const {
   // munmap frees the address before it queues its event, so another thread may be there already.
-  if (!yield_until([&] { return userfault_.is_quiet(); })) return false;
+  for (int yields = 0; !userfault_.is_quiet(); ++yields) {
+    if (yields == kSettleYields) return false;
+    sched_yield();
+  }
   // And it returns as soon as the event has been read, which is before it has been logged.
   const uint64_t reads = reads_;
-  return reads % 2 == 0 || yield_until([&] { return reads_ != reads; });
+  while (reads % 2 != 0 && reads_ == reads) usleep(1);
+  return true;
 }
 
 bool Monitor::watch(Range range) {

@@ -7,4 +7,5 @@
 #include "support/log.h"
 #include "support/memory.h"
 #include "support/node.h"
+#include "support/pages.h"
 #include "support/wait.h"

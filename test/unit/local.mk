@@ -1,0 +1,11 @@
+
+check_PROGRAMS += test/unit/arithmetic test/unit/memory
+TESTS += test/unit/arithmetic test/unit/memory
+THREADED_TESTS += test/unit/memory
+GUEST_TESTS += test/unit/memory
+test_unit_arithmetic_SOURCES = test/unit/arithmetic.cpp
+test_unit_arithmetic_LDADD = prov/libweft.la $(API_SUPPORT)
+test_unit_memory_SOURCES = test/unit/buffer_pool.cpp test/unit/memory_fixture.hpp \
+  test/unit/monitor.cpp test/unit/registration_cache.cpp
+test_unit_memory_LDADD = prov/libweft.la $(API_SUPPORT)
+test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=read
