@@ -55,7 +55,7 @@ void Id::retire() {
   cm.ports.extract(counted_port_);
   port_names_.clear();
 
-  if (unseen_) return;
+  if (channel == nullptr) return;  // It was made for a request that nobody read.
   auto unread = events().events.withdraw([&](const auto& each) { return each->owner == this; });
   std::ranges::move(delayed_, std::back_inserter(unread));
   delayed_.clear();
@@ -106,14 +106,14 @@ void Id::report(rdma_cm_event_type type, int status, const Offer& offer) {
 }
 
 void Id::report(std::unique_ptr<CmEvent> news) {
+  if (muted_) return;
   // The program knows a reply as ESTABLISHED, unless it manages the queue pair itself.
   const bool establishes = news->event == RDMA_CM_EVENT_CONNECT_RESPONSE && qp != nullptr;
   if (news->id == this && drops_event(establishes ? RDMA_CM_EVENT_ESTABLISHED : news->event))
     return;
-  const bool waits = unseen_ || settings.cm_delay != 0 || !delayed_.empty();
-  if (!waits) return events().events.push(std::move(news));
+  if (settings.cm_delay == 0 && delayed_.empty()) return events().events.push(std::move(news));
   delayed_.push_back(std::move(news));
-  if (!unseen_) device.cm().later(*this, random_delay(settings.cm_delay), &Id::release_delayed);
+  device.cm().later(*this, random_delay(settings.cm_delay), &Id::release_delayed);
 }
 
 /// Releases the oldest, whichever timer ran out, so that an id's events keep their order.
@@ -123,11 +123,9 @@ void Id::release_delayed() {
 }
 
 void Id::reveal(const Id& listener) {
-  unseen_ = false;
   context = listener.context;
   channel = listener.channel;
   if (listener.synchronous()) migrate(nullptr);
-  while (!delayed_.empty()) release_delayed();
 }
 
 void Id::handle_removal() {
@@ -201,7 +199,7 @@ void ConnectionManager::handle_death(const PeerRef& peer) {
 
 void ConnectionManager::retire_users_of(const rdma_event_channel* channel) {
   // One at a time, as a listener takes its unread requests with it.
-  const auto uses = [&](const auto& entry) { return entry.second->reports_to(channel); };
+  const auto uses = [&](const auto& entry) { return entry.second->channel == channel; };
   for (auto user = std::ranges::find_if(ids, uses); user != ids.end();
        user = std::ranges::find_if(ids, uses)) {
     user->second->retire();

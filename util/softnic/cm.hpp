@@ -82,7 +82,7 @@ class Id : public rdma_cm_id {
   void on_read(CmEvent& read);
 
   bool talks_to(const Peer& peer) const { return peer_.get() == &peer; }
-  bool reports_to(const rdma_event_channel* events) const { return channel == events && !unseen_; }
+
   bool synchronous() const { return own_channel_ != nullptr; }
   CmChannel& events() const { return *static_cast<CmChannel*>(channel); }
 
@@ -130,7 +130,7 @@ class Id : public rdma_cm_id {
   ibv_sa_path_rec path_{};
   PeerRef peer_;
   Offer remote_{};
-  bool unseen_ = false;  // Made for a request that the program has not read. Its events wait.
+  bool muted_ = false;  // The kernel reports nothing of a request's id until it has been accepted.
   std::list<Group> groups_;
   std::list<std::unique_ptr<CmEvent>> delayed_;
 };

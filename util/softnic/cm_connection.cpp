@@ -148,7 +148,8 @@ void Id::connect(const rdma_conn_param* parameters) {
 
 void Id::take_request(const PeerRef& peer, const Message& request) {
   auto* child = new Id(channel, context, ps);
-  child->unseen_ = true;
+  child->channel = nullptr;
+  child->muted_ = true;
   child->ack_timeout = ack_timeout;
   child->source() = request.to;
   child->destination() = request.from;
@@ -165,12 +166,10 @@ void Id::take_request(const PeerRef& peer, const Message& request) {
 }
 
 void Id::accept(const rdma_conn_param* parameters) {
-  if (state_ != State::kRequested) {
-    if (state_ == State::kClosed) fail_qp();
-    throw Failure{EINVAL};
-  }
+  require(state_ == State::kRequested);
   local = make_offer(parameters, datagram() ? kDatagramReplyRoom : kReplyRoom);
   if (!datagram()) prepare_qp(qp, IBV_QPS_RTS);
+  muted_ = false;
   send(Kind::kReply);
   enter(datagram() ? State::kClosed : State::kAccepted);
 }
@@ -215,11 +214,10 @@ void Id::disconnected(State next, int status) {
 }
 
 void Id::refused(int reason, Offer offer) {
-  const bool asked = state_ == State::kConnecting;
   enter(State::kClosed);
   offer.private_data_size = datagram() ? kDatagramReplyRoom : kRejectRoom;
   if (!datagram()) return report(RDMA_CM_EVENT_REJECTED, reason, offer);
-  if (!asked) return;
+
   const int status = reason == kRejectNoListener ? kServiceUnsupported : kServiceRejected;
   report(RDMA_CM_EVENT_UNREACHABLE, status, offer);
 }
@@ -249,8 +247,7 @@ void Id::receive(const Message& message) {
 /// Acts out what the dead process's kernel would have sent.
 void Id::handle_death() {
   if (state_ == State::kConnecting) return refused(kRejectNoListener);
-  if (state_ == State::kRequested) return refused(kRejectTimeout);
-  if (state_ == State::kReplied || state_ == State::kAccepted) return refused(kRejectByConsumer);
+  if (state_ >= State::kReplied && state_ <= State::kAccepted) return refused(kRejectByConsumer);
   receive({Kind::kDisconnect});
 }
 

@@ -13,6 +13,7 @@ util_softnic_libweft_softnic_la_SOURCES = \
   util/softnic/cq.cpp \
   util/softnic/datagram.cpp \
   util/softnic/device.cpp \
+  util/softnic/device_file.cpp \
   util/softnic/fabric.cpp \
   util/softnic/faults.cpp \
   util/softnic/lock.cpp \

@@ -100,9 +100,18 @@ Countdown parse_countdown(string_view text) {
 }
 
 bool can_fail(const std::string& verb) {
+  // The last two count as ibv_reg_mr, whose macro chooses among the three.
+  constexpr auto kInfallible = std::to_array<string_view>(
+      {"ibv_ack_async_event", "ibv_ack_cq_events", "ibv_free_device_list", "ibv_get_device_guid",
+       "ibv_get_device_index", "ibv_get_device_name", "ibv_is_fork_initialized",
+       "ibv_query_qp_data_in_order", "rdma_destroy_ep", "rdma_destroy_event_channel",
+       "rdma_destroy_qp", "rdma_destroy_srq", "rdma_free_devices", "rdma_freeaddrinfo",
+       "rdma_get_dst_port", "rdma_get_src_port", "ibv_reg_mr_iova", "ibv_reg_mr_iova2"});
   constexpr auto kInline = std::to_array<string_view>(
       {"ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv", "ibv_poll_cq", "ibv_req_notify_cq"});
   if (std::ranges::count(kInline, verb) != 0) return true;
+  if (!verb.starts_with("ibv_") && !verb.starts_with("rdma_")) return false;
+  if (std::ranges::count(kInfallible, verb) != 0) return false;
   Dl_info theirs{};
   Dl_info ours{};
   return dladdr(dlsym(RTLD_DEFAULT, verb.c_str()), &theirs) != 0 && dladdr(&settings, &ours) != 0 &&
