@@ -1,0 +1,3 @@
+#!/bin/sh
+# UCX, and the upstream providers of the newest libfabric.
+exec "$WEFT_SOURCE/test/softnic/clients.sh" conda
