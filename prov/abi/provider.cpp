@@ -1,5 +1,6 @@
 // The plug-in's entry point.
 #include "abi/boundary.hpp"
+#include "abi/fabric.hpp"
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "info/getinfo.hpp"
@@ -24,7 +25,7 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
   // Applications that ask for a newer API than this would never be shown to us.
   provider.fi_version = fi_version();
   provider.getinfo = weft::abi::get_info;
-  provider.fabric = weft::abi::kNotImplemented;
+  provider.fabric = weft::abi::open_fabric;
   weft::Settings::define();
   return &provider;
 }

@@ -127,13 +127,6 @@ Result<> prepare_transmit(const Endpoint& endpoint, Transfer& transfer, const At
   return {};
 }
 
-Result<> start(DataPath& path, const Transfer& transfer, const AtomicPart* atomic) {
-  if ((transfer.flags & FI_SEND) != 0) return path.send(transfer);
-  if ((transfer.flags & FI_RECV) != 0) return path.receive(transfer);
-  if (atomic != nullptr) return path.atomic(transfer, *atomic);
-  return (transfer.flags & FI_WRITE) != 0 ? path.write(transfer) : path.read(transfer);
-}
-
 }  // namespace
 
 size_t length_of(std::span<const iovec> pieces) {
@@ -161,8 +154,8 @@ Result<> prepare(const EndpointHandle& handle, uint64_t kind, Style style, Trans
     const EndpointHandle& handle = handle_of(ep);
     WEFT_TRY(prepare(handle, kind, style, transfer, atomic));
     const Domain::Guard guard(handle.endpoint->domain());
-    if ((transfer.flags & FI_TRIGGER) != 0) return refuse(FI_ENOSYS, "no triggered operations");
-    return start(*handle.path, transfer, atomic);
+    if ((transfer.flags & FI_TRIGGER) != 0) return handle.endpoint->defer(transfer, atomic);
+    return handle.path->submit(transfer, atomic);
   });
 }
 

@@ -9,6 +9,7 @@ prov_libweft_la_SOURCES += prov/base/pinned.hpp
 prov_libweft_la_SOURCES += prov/base/pool.hpp
 prov_libweft_la_SOURCES += prov/base/resolve.cpp prov/base/resolve.hpp
 prov_libweft_la_SOURCES += prov/base/settings.cpp prov/base/settings.hpp
+prov_libweft_la_SOURCES += prov/base/shared_memory.cpp prov/base/shared_memory.hpp
 prov_libweft_la_SOURCES += prov/base/text.hpp
 prov_libweft_la_SOURCES += prov/base/thread.cpp prov/base/thread.hpp
 prov_libweft_la_SOURCES += prov/base/topology.cpp prov/base/topology.hpp

@@ -3,8 +3,11 @@
 
 #include <rdma/fi_endpoint.h>
 
+#include <array>
 #include <cstddef>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "base/address.hpp"
 #include "object/bindings.hpp"
@@ -14,12 +17,15 @@
 namespace weft {
 
 class Endpoint;
+class TriggerSource;
 
 /// Which concrete class a DataPath is, so that abi/ can choose tables that inline it.
 enum class PathKind : uint8_t { kGeneral, kDirect, kEngine };
 
 /// What the application holds: an endpoint, or an alias of it with other default flags.
 struct EndpointHandle : fid_ep {
+  using Fid = fid_ep;
+
   Endpoint* endpoint = nullptr;
   /// Null until the endpoint is enabled.
   DataPath* path = nullptr;
@@ -46,6 +52,11 @@ class Endpoint : public EndpointHandle, public Object {
   bool is_enabled() const { return path != nullptr; }
   PathKind path_kind() const { return path_kind_; }
 
+  /// Holds a checked operation that has FI_TRIGGER until its counter is due.
+  Result<> defer(const Transfer& transfer, const AtomicPart* part);
+  TriggerSource& trigger_source() const { return *triggers_; }
+  const std::vector<std::unique_ptr<EndpointHandle>>& aliases() const { return aliases_; }
+
   /// Binds a CQ, counter, AV or EQ, or passes a shared context to bind_shared().
   Result<> bind(::fid& object, uint64_t flags);
   /// Does nothing the second time.
@@ -53,13 +64,14 @@ class Endpoint : public EndpointHandle, public Object {
   /// FI_GETOPSFLAG and FI_SETOPSFLAG, for this endpoint or an alias.
   Result<> get_flags(const EndpointHandle& handle, uint64_t& flags) const;
   Result<> set_flags(EndpointHandle& handle, uint64_t flags) const;
+  /// fi_ep_alias. The new handle starts from the flags of `original`, and has no tables yet.
+  Result<EndpointHandle*> open_alias(const EndpointHandle& original, uint64_t flags);
+  void close_alias(const EndpointHandle& alias);
+  /// fi_cancel.
+  Result<> cancel_operation(void* context);
   /// `flags` of a call such as fi_sendmsg, with FI_COMPLETION settled by the bindings.
-  uint64_t settle_transmit(uint64_t flags) const {
-    return (flags & transmit_mask_) | transmit_forced_;
-  }
-  uint64_t settle_receive(uint64_t flags) const {
-    return (flags & receive_mask_) | receive_forced_;
-  }
+  uint64_t settle_transmit(uint64_t flags) const { return flags | transmit_forced_; }
+  uint64_t settle_receive(uint64_t flags) const { return flags | receive_forced_; }
 
   /// The first step of fi_close, which may sleep with `guard` released.
   virtual void finish(Domain::Guard& guard);
@@ -99,14 +111,20 @@ class Endpoint : public EndpointHandle, public Object {
   Bindings bindings_;
 
  private:
+  Result<> bind_queue(CompletionQueue& queue, uint64_t flags);
+  Result<> bind_counter(Counter& counter, uint64_t flags);
+  void settle_handles();
+  void settle(EndpointHandle& handle) const;
+
   Ref<Domain> domain_;
   OwnedInfo info_;
   uint64_t capabilities_ = 0;
   PathKind path_kind_ = PathKind::kGeneral;
-  uint64_t transmit_mask_ = 0;
   uint64_t transmit_forced_ = 0;
-  uint64_t receive_mask_ = 0;
   uint64_t receive_forced_ = 0;
+  std::array<size_t, 8> size_options_ = {};  // FI_OPT_MAX_MSG_SIZE and those after it, once set.
+  std::vector<std::unique_ptr<EndpointHandle>> aliases_;
+  std::unique_ptr<TriggerSource> triggers_;
 };
 
 }  // namespace weft

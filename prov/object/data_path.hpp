@@ -75,6 +75,14 @@ class DataPath {
   /// Cancels one operation with this context, if it still can. False if there was none.
   virtual bool cancel(void* context);
 
+  /// Makes the call that the transfer's kind stands for. `part` is null unless it is an atomic.
+  Result<> submit(const Transfer& transfer, const AtomicPart* part) {
+    if ((transfer.flags & FI_SEND) != 0) return send(transfer);
+    if ((transfer.flags & FI_RECV) != 0) return receive(transfer);
+    if (part != nullptr) return atomic(transfer, *part);
+    return (transfer.flags & FI_WRITE) != 0 ? write(transfer) : read(transfer);
+  }
+
  protected:
   ~DataPath() = default;
 };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "object/wait_object.hpp"
 
 namespace weft {
 
@@ -25,19 +26,82 @@ class Driver {
   ~Driver() = default;
 };
 
+/// Why a blocking call stopped waiting.
+enum class Waited : uint8_t { kDone, kTimedOut, kInterrupted, kSignalHandled };
+
 /// The drivers of one CQ, counter or domain. One that is added twice is driven once.
-class DriverSet {
+class DriverSet final : Driver, Pinned {
  public:
-  Result<> add(Driver& driver);
+  /// Drivers run in this order.
+  enum class Turn : uint8_t { kFirst, kDataPath, kLast };
+
+  /// A domain's set, or that of an EQ, which stays empty.
+  explicit DriverSet(WaitObject& wait) : wait_(wait) {}
+  ~DriverSet();
+
+  /// Makes it the set of a CQ or counter in the domain that has `root`.
+  Result<> join(DriverSet& root);
+
+  Result<> add(Driver& driver, Turn turn = Turn::kDataPath) noexcept;
   /// Undoes one add().
   void remove(Driver& driver);
 
-  void progress() const {
-    for (Driver* driver : drivers_) driver->progress();
+  /// From now on it drives the whole domain: for a counter that any endpoint may change.
+  Result<> follow_root();
+  /// Has every set of the domain do that, later ones too.
+  Result<> lead_all();
+  /// Wakes everyone who waits for anything in the domain.
+  void wake_all() noexcept;
+
+  void drive() const { entry_->progress(); }
+  /// False if work remains, and so the caller must not sleep.
+  bool arm() noexcept override;
+
+  /// Drives and sleeps until `done()`. `lock` is held except while it sleeps. A negative timeout
+  /// is none.
+  template <typename Lock, typename Done>
+  Result<Waited> wait_until(Lock& lock, int timeout, const Done& done) {
+    drive();
+    if (done()) return Waited::kDone;
+    const Milliseconds deadline = timeout < 0 ? kForever : now() + timeout + (timeout > 0);
+    WaitObject::Sleeper sleeper(wait_);
+    WEFT_TRY(sleeper.enter());
+    while (!sleeper.is_interrupted()) {
+      if (now() >= deadline) return Waited::kTimedOut;
+      const bool idle = arm();
+      if (done()) return Waited::kDone;
+      prepare(sleeper);
+      lock.unlock();
+      const bool undisturbed = sleeper.sleep(idle ? deadline - now() : 0);
+      lock.lock();
+      drive();
+      if (done()) return Waited::kDone;
+      if (!undisturbed) return Waited::kSignalHandled;
+    }
+    return Waited::kInterrupted;
   }
 
  private:
-  std::vector<Driver*> drivers_;
+  struct Member {
+    Driver* driver;
+    size_t additions;
+    Turn turn;
+  };
+
+  void progress() noexcept override;
+  std::array<int, 2> descriptors() const override { return {-1, -1}; }
+
+  Result<> add_here(Driver& driver, Turn turn) noexcept;
+  void remove_here(Driver& driver) noexcept;
+  void changed() noexcept;
+  void prepare(WaitObject::Sleeper& sleeper) const;
+
+  Driver* entry_ = this;  // The only member, if there is just one: that saves a loop.
+  std::vector<Member> members_;
+  WaitObject& wait_;
+  DriverSet* root_ = this;
+  std::vector<DriverSet*> joined_;
+  bool follows_ = false;  // Of a root: those that join do.
 };
 
 }  // namespace weft

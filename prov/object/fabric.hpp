@@ -20,6 +20,8 @@ class EventThread;
 
 class Fabric : public fid_fabric, public Object {
  public:
+  using Fid = fid_fabric;
+
   static Result<std::unique_ptr<Fabric>> open(const fi_fabric_attr& attributes, void* context);
 
   const Settings& settings() const { return settings_; }

@@ -5,26 +5,73 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
+#include "object/counter.hpp"
+#include "object/domain.hpp"
 #include "object/object.hpp"
+#include "verbs/resources.hpp"
 
 namespace weft {
 
 /// Its descriptor (fi_mr_desc) is its own address.
 class MemoryRegion : public fid_mr, public Object {
  public:
+  using Fid = fid_mr;
+
+  struct Request {
+    void* address;
+    size_t length;
+    uint64_t access;
+    uint64_t requested_key;
+    void* context;
+    MemoryRegion* base;  ///< Of a sub-region, or null.
+  };
+
+  /// Takes the domain's lock itself, and not while it pins pages.
+  static Result<std::unique_ptr<MemoryRegion>> open(Domain& domain, const Request& request);
+  /// The first step of fi_close, under the domain's lock: no peer's access passes the table now.
+  void retire() noexcept;
+
   static MemoryRegion& of(void* descriptor) { return *static_cast<MemoryRegion*>(descriptor); }
 
+  Domain& domain() const { return *domain_; }
+  std::byte* start() const { return start_; }
+  size_t length() const { return length_; }
+  uint64_t access() const { return access_; }
   uint32_t local_key() const { return local_key_; }
 
+  bool covers(const void* address, size_t length) const {
+    const size_t offset =
+        reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(start_);
+    return offset <= length_ && length <= length_ - offset;
+  }
+
   /// True if local_key() lets the device read the range, and also write it if `write`.
-  bool serves(const void* address, size_t length, bool write) const;
+  bool serves(const void* address, size_t length, bool write) const {
+    return (write ? device_writes_ : device_reads_) && covers(address, length);
+  }
+
+  Result<> bind(Counter& counter, uint64_t flags);
 
   /// Counts a peer's finished write or atomic, if a counter is bound.
-  void count_remote_write();
+  void count_remote_write() {
+    if (remote_writes_) remote_writes_->count();
+  }
 
  private:
+  Result<> register_with_device();
+
   uint32_t local_key_ = 0;
+  bool device_reads_ = false;
+  bool device_writes_ = false;
+  std::byte* start_ = nullptr;
+  size_t length_ = 0;
+  uint64_t access_ = 0;
+  Ref<Domain> domain_;
+  Ref<MemoryRegion> base_;
+  Ref<Counter> remote_writes_;
+  verbs::Owned<ibv_mr> registration_;
 };
 
 }  // namespace weft

@@ -1,6 +1,8 @@
 // What everything that fi_close closes has in common, and the references between such objects.
 #pragma once
 
+#include <rdma/fabric.h>
+
 #include <atomic>
 #include <cstdint>
 #include <utility>
@@ -20,6 +22,12 @@ class Object : public Pinned {
 
   std::atomic<uint32_t> references_ = 0;
 };
+
+/// The object behind a fid whose class the caller knows. `T::Fid` is its libfabric structure.
+template <typename T>
+T& object_of(::fid& handle) {
+  return static_cast<T&>(reinterpret_cast<typename T::Fid&>(handle));
+}
 
 template <typename T>
 class Ref {

@@ -1,8 +1,12 @@
 // A domain's open memory regions, by key and by descriptor.
 #pragma once
 
+#include <rdma/fabric.h>
+
 #include <cstddef>
 #include <cstdint>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.hpp"
 
@@ -17,9 +21,15 @@ class RegionTable {
     MemoryRegion* region;
   };
 
+  /// Takes the rules from the domain's mr_mode.
+  explicit RegionTable(const fi_info& info);
+
   /// True if keys are the device's rkeys and addresses are virtual, so that a peer's NIC can use
   /// them. Otherwise the application chooses keys or counts offsets, and RMA needs our CPU.
-  bool has_device_keys() const;
+  bool has_device_keys() const { return has(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR); }
+  /// True if the domain's mr_mode has all of `bits`.
+  bool has(int bits) const { return (mode_ & bits) == bits; }
+  size_t key_size() const { return key_size_; }
 
   /// Checks a peer's access as the device would. `rights` is FI_REMOTE_READ, FI_REMOTE_WRITE or
   /// both. Fails with FI_WEFT_E_REMOTE_ACCESS, and logs nothing.
@@ -27,6 +37,17 @@ class RegionTable {
 
   /// Null unless `descriptor` is an open region's. Without FI_MR_LOCAL it may be anything at all.
   MemoryRegion* find(const void* descriptor) const;
+
+  /// Settles the region's key, which comes in as the device's or as the requested one.
+  Result<> add(MemoryRegion& region);
+  void remove(MemoryRegion& region) noexcept;
+
+ private:
+  int mode_;
+  size_t key_size_;
+  uint32_t next_key_ = 1;
+  std::unordered_map<uint64_t, MemoryRegion*> by_key_;  // Only those with remote rights.
+  std::unordered_set<const void*> open_;
 };
 
 }  // namespace weft

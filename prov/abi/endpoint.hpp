@@ -1,0 +1,13 @@
+// The control tables of active endpoints and contexts.
+#pragma once
+
+#include <memory>
+
+#include "endpoint/endpoint.hpp"
+
+namespace weft::abi {
+
+/// Gives a new endpoint its tables, and hands it over to the application.
+fid_ep* publish(std::unique_ptr<Endpoint> endpoint);
+
+}  // namespace weft::abi

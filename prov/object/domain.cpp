@@ -1,0 +1,82 @@
+#include "object/domain.hpp"
+
+#include "base/versions.hpp"
+#include "object/event_queue.hpp"
+#include "object/trigger_queue.hpp"
+
+namespace weft {
+namespace {
+
+// How long the progress thread pauses when it lacks the memory or the descriptor to wait with.
+constexpr Milliseconds kProgressRetry = 1;
+
+OwnedInfo copy_of(const fi_info& info) {
+  const OwnedInfo blank(fi_allocinfo());
+  if (!blank) throw std::bad_alloc();
+  return complete_copy(info, *blank);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Domain>> Domain::open(Fabric& fabric, const fi_info& info, void* context) {
+  const fi_domain_attr* attributes = info.domain_attr;
+  if (attributes == nullptr || attributes->name == nullptr)
+    return invalid("the fi_info has no domain_attr->name; take it from fi_getinfo");
+  if (attributes->auth_key_size != 0) return invalid("weft has no authorization keys");
+
+  verbs::Port port = WEFT_TRY(verbs::find_port(attributes->name));
+  auto protection = WEFT_TRY(verbs::allocate_protection_domain(port.context));
+  std::unique_ptr<Domain> domain(new Domain(fabric, info, std::move(port), std::move(protection)));
+  domain->fid = {.fclass = FI_CLASS_DOMAIN, .context = context};
+  if (attributes->data_progress == FI_PROGRESS_AUTO)
+    WEFT_TRY(domain->progress_thread_.start<&Domain::run_progress>("weft-progress", *domain));
+  return domain;
+}
+
+Domain::Domain(Fabric& fabric, const fi_info& info, verbs::Port port,
+               verbs::Owned<ibv_pd> protection)
+    : needs_lock_(info.domain_attr->threading != FI_THREAD_DOMAIN ||
+                  info.domain_attr->data_progress == FI_PROGRESS_AUTO),
+      fabric_(fabric),
+      port_(std::move(port)),
+      protection_(std::move(protection)),
+      info_(copy_of(info)),
+      regions_(info),
+      cache_(protection_.get(), fabric.settings().cache_size),
+      triggers_(std::make_unique<TriggerQueue>(drivers_)) {
+  info_->handle = nullptr;
+}
+
+Domain::~Domain() {
+  {
+    const Guard guard = Guard::control(*this);
+    closing_ = true;
+    wait_.wake();
+  }
+  progress_thread_.join();
+}
+
+Result<> Domain::bind(EventQueue& queue, uint64_t flags) {
+  if ((flags & ~kAsynchronousRegistration) != 0)
+    return refuse(FI_EBADFLAGS, "fi_domain_bind takes no flag but FI_REG_MR");
+  if (&queue.fabric() != fabric_.get()) return invalid("the event queue belongs to another fabric");
+  if (events_) return invalid("an event queue is already bound");
+  events_ = Ref(queue);
+  reports_registrations_ = flags != 0;
+  return {};
+}
+
+void Domain::run_progress() {
+  Guard guard(*this);
+  while (!closing_) {
+    try {
+      if (drivers_.wait_until(guard, -1, [this] { return closing_; })) continue;
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as any other failure.
+    }
+    guard.unlock();
+    wait_until_readable({}, kProgressRetry);
+    guard.lock();
+  }
+}
+
+}  // namespace weft

@@ -1,0 +1,103 @@
+#include "object/memory_region.hpp"
+
+#include <cinttypes>
+
+#include "memory/buffer_pool.hpp"
+#include "object/event_queue.hpp"
+
+namespace weft {
+namespace {
+
+constexpr uint64_t kRights =
+    FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+unsigned device_access(uint64_t access, bool has_device_keys) {
+  // Where keys are ours, so is every peer's access, and the device must grant none.
+  if (!has_device_keys) access &= ~(FI_REMOTE_READ | FI_REMOTE_WRITE);
+  unsigned granted = 0;
+  if ((access & (FI_RECV | FI_READ | FI_REMOTE_WRITE)) != 0) granted |= IBV_ACCESS_LOCAL_WRITE;
+  if ((access & FI_REMOTE_WRITE) != 0) granted |= IBV_ACCESS_REMOTE_WRITE;
+  if ((access & FI_REMOTE_READ) != 0) granted |= IBV_ACCESS_REMOTE_READ;
+  return granted;
+}
+
+Result<> check(const Domain& domain, const MemoryRegion::Request& request) {
+  if (const uint64_t unknown = request.access & ~kRights)
+    return invalid("a memory region has no access rights %#" PRIx64, unknown);
+  if (request.length > UINTPTR_MAX - reinterpret_cast<uintptr_t>(request.address))
+    return invalid("the memory region runs past the end of the address space");
+  if (request.base == nullptr) return {};
+  if (&request.base->domain() != &domain) return invalid("base_mr belongs to another domain");
+  if (!request.base->covers(request.address, request.length))
+    return invalid("the memory region is not within base_mr");
+  return {};
+}
+
+}  // namespace
+
+Result<std::unique_ptr<MemoryRegion>> MemoryRegion::open(Domain& domain, const Request& request) {
+  WEFT_TRY(check(domain, request));
+  auto region = std::make_unique<MemoryRegion>();
+  region->fid = {.fclass = FI_CLASS_MR, .context = request.context};
+  region->mem_desc = region.get();
+  region->key = request.requested_key;
+  region->start_ = static_cast<std::byte*>(request.address);
+  region->length_ = request.length;
+  region->access_ = request.access;
+  region->domain_ = Ref(domain);
+  region->base_ = Ref(request.base);
+
+  // An application that promises none of these may map and unmap pages under the region, and so
+  // pinning them would be wrong.
+  const RegionTable& table = domain.regions();
+  if (table.has_device_keys() || table.has(FI_MR_LOCAL) || table.has(FI_MR_ALLOCATED))
+    WEFT_TRY(region->register_with_device());
+
+  const auto guard = Domain::Guard::control(domain);
+  WEFT_TRY(domain.regions().add(*region));
+  return region;
+}
+
+Result<> MemoryRegion::register_with_device() {
+  const bool has_device_keys = domain_->regions().has_device_keys();
+  // Devices refuse an empty region. One byte of our own, with no rights, gives it a key.
+  const bool empty = length_ == 0;
+  const unsigned access = empty ? 0 : device_access(access_, has_device_keys);
+  const auto attempt = [&] {
+    return verbs::register_memory(domain_->protection(), empty ? this : static_cast<void*>(start_),
+                                  empty ? 1 : length_, access);
+  };
+  const auto make_room = [&] {
+    const auto guard = Domain::Guard::control(*domain_);
+    return domain_->cache().trim();
+  };
+
+  auto registered = attempt();
+  if (!registered && registered.error().detail() != EFAULT && make_room()) registered = attempt();
+  if (!registered) return memory::registration_failed(registered.error(), length_);
+
+  registration_ = *std::move(registered);
+  local_key_ = registration_->lkey;
+  device_reads_ = true;
+  device_writes_ = empty || (access & IBV_ACCESS_LOCAL_WRITE) != 0;
+  if (has_device_keys) key = registration_->rkey;
+  return {};
+}
+
+void MemoryRegion::retire() noexcept {
+  domain_->regions().remove(*this);
+  if (domain_->reports_registrations()) domain_->event_queue()->withdraw(fid);
+}
+
+Result<> MemoryRegion::bind(Counter& counter, uint64_t flags) {
+  if (flags != FI_REMOTE_WRITE)
+    return refuse(FI_EBADFLAGS, "a counter is bound to a region with FI_REMOTE_WRITE alone");
+  if (&counter.domain() != domain_.get()) return invalid("the counter belongs to another domain");
+  if (remote_writes_) return invalid("a counter is already bound");
+  // The writes may come through any endpoint.
+  WEFT_TRY(counter.drivers().follow_root());
+  remote_writes_ = Ref(counter);
+  return {};
+}
+
+}  // namespace weft

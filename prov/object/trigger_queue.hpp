@@ -1,0 +1,93 @@
+// A domain's triggered operations and deferred work, from submission until they start.
+#pragma once
+
+#include <rdma/fi_trigger.h>
+
+#include <list>
+#include <map>
+#include <memory>
+
+#include "object/counter.hpp"
+#include "object/driver.hpp"
+
+namespace weft {
+
+/// Something to do once a counter reaches a threshold.
+class Trigger : Pinned {
+ public:
+  struct Condition {
+    Counter* counter;
+    uint64_t threshold;
+    /// Null for FI_TRIGGER. Deferred work differs in that errors count toward its threshold.
+    const fi_deferred_work* work;
+  };
+
+  /// Those in one lane start in order, even if one has to wait for room.
+  struct Lane {
+    uint64_t blocked_in_pass = 0;
+  };
+
+  Trigger(const Condition& condition, Lane* lane)
+      : counter_(condition.counter), condition_(condition), lane_(lane) {}
+  virtual ~Trigger() = default;
+
+  const Condition& condition() const { return condition_; }
+  Lane* lane() const { return lane_; }
+
+  /// False if it would block. It reports any other failure itself.
+  virtual bool start() noexcept = 0;
+
+ private:
+  Ref<Counter> counter_;
+  Condition condition_;
+  Lane* lane_;
+};
+
+/// Used under the domain's lock. It costs nothing until the first trigger. From then on every CQ
+/// and counter drives the whole domain, since work may chain through any endpoint.
+class TriggerQueue final : Driver, Pinned {
+ public:
+  explicit TriggerQueue(DriverSet& drivers) : drivers_(drivers) {}
+
+  /// Starts it at once if it is due, and so must not be called from inside a data path.
+  Result<> submit(std::unique_ptr<Trigger> trigger);
+  /// Submits FI_OP_CNTR_SET or FI_OP_CNTR_ADD.
+  Result<> submit_counting(const Trigger::Condition& condition, Counter& target, fi_op_type type,
+                           uint64_t value);
+
+  /// Marks the triggers that `counter` has reached as due.
+  void release(Counter& counter) noexcept;
+  /// Starts those that are due. Not from inside a data path either.
+  void progress() noexcept override;
+
+  /// Drops those that have not started and that `chosen(Trigger&)` picks, and counts them.
+  template <typename Chosen>
+  size_t drop(const Chosen& chosen) noexcept {
+    const size_t waiting = std::erase_if(waiting_, [&](const auto& entry) {
+      const bool dropped = chosen(*entry.second.front());
+      if (dropped) --entry.first.first->triggers_;
+      return dropped;
+    });
+    return waiting + due_.remove_if([&](const auto& trigger) { return chosen(*trigger); });
+  }
+
+ private:
+  using List = std::list<std::unique_ptr<Trigger>>;
+
+  bool arm() noexcept override;
+  std::array<int, 2> descriptors() const override { return {retry_.descriptor(), -1}; }
+  Result<> activate();
+  bool start_due() noexcept;
+
+  DriverSet& drivers_;
+  /// By counter and threshold, and then by age. Each is a list of one, so that becoming due
+  /// allocates nothing.
+  std::multimap<std::pair<Counter*, uint64_t>, List> waiting_;
+  List due_;
+  uint64_t pass_ = 0;
+  Alarm retry_;
+  bool retrying_ = false;
+  bool active_ = false;
+};
+
+}  // namespace weft
