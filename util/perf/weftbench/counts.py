@@ -34,6 +34,7 @@ def _rows(device: str) -> Iterator[tuple[Stack, loops.Loop]]:
         yield from (row(stack, name) for name in ("plain", "open-mpi", "mpich", "empty-read"))
         for name in loops.MATCHING_LOOPS:
             yield from (row(stack, name, depth=depth) for depth in (1, DEEP))
+    yield row(UCX, "plain")
     yield row(WEFT, "empty-read", peers=MANY_PEERS)
 
 

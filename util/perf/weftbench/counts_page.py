@@ -100,7 +100,7 @@ def _variants(counts: Counts) -> str:
         cost = counts.costs.get((stack.name, loop, depth, peers))
         return f"{cost.own:,.0f} + {cost.libc:,.0f}" if cost else MISSING
 
-    shown = (WEFT, *RXM)
+    shown = (WEFT, *RXM, UCX)
     return table(
         ("Loop", *(stack.name for stack in shown)),
         ((row[0], *(cell(stack, *row[1:]) for stack in shown)) for row in rows),

@@ -35,7 +35,8 @@ UCX = Stack("UCX 1.22", "ucx", "ucx")
 def settings_for(provider: str) -> dict[str, str]:
     """Selects a provider, with the settings without which it doesn't run on a software device."""
     if provider == "ucx":
-        return {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_IB_GID_INDEX": "1", "UCX_MEM_EVENTS": "n"}
+        gid = {"UCX_IB_GID_INDEX": "1"} if os.environ.get("WEFT_DEVICE") == "soft-roce" else {}
+        return {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_MEM_EVENTS": "n", **gid}
     settings = {"FI_PROVIDER": provider.partition(";")[0]}
     if provider.endswith("ofi_rxm"):
         settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.

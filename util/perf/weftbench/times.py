@@ -15,7 +15,7 @@ from typing import Any
 from . import page, stacks
 from .process import Failure, output_of
 from .schedule import Schedule
-from .stacks import RAW, RXM, VERBS, WEFT, Stack
+from .stacks import RAW, RXM, UCX, VERBS, WEFT, Stack
 
 # The last size of each of weft's protocols. The sweep has these and the next, to show any cliff.
 PROTOCOL_SWITCHES: tuple[int, ...] = ()
@@ -78,13 +78,18 @@ class Bench:
         yield "of_raw_rate", 8, median(row["per_second"] / raw["per_second"] for raw, row in pairs)
 
     def netpipe(self, stack: Stack) -> Iterator[Sample]:
+        run = [str(self.build / "util/run/weft-run")]
+        parameters = {"btl": "self", "mpi_yield_when_idle": "0"}
+        if stack == UCX:
+            parameters |= {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
+        else:
+            run += ["--provider", stack.provider.partition(";")[0]]
         # With a fixed number of round trips, small and large sizes need a run each.
         for first, last, trips in ((1, 1 << 15, 1000), (1 << 16, 1 << 23, 15)):
             with tempfile.NamedTemporaryFile("r") as results:
                 command = (
-                    *(self.build / "util/run/weft-run", "--provider", stack.provider.split(";")[0]),
-                    *("mpirun", "--allow-run-as-root", "-n", 2, "--bind-to", "core"),
-                    *("--mca", "btl", "self", "--mca", "mpi_yield_when_idle", 0),
+                    *(*run, "mpirun", "--allow-run-as-root", "-n", 2, "--bind-to", "core"),
+                    *(word for parameter in parameters.items() for word in ("--mca", *parameter)),
                     *("NPopenmpi", "-p", 0, "-l", first, "-u", last, "-o", results.name),
                     *("-n", round(trips * self.effort.scale)),
                 )
@@ -112,7 +117,7 @@ class Bench:
             yield "large", stack, partial(self.weft_perf, stack, 0.06, *large)
         for stack in (RAW, WEFT, *RXM):
             yield "sweep", stack, partial(self.weft_perf, stack, 0.01, sizes(SWEEP))
-        for stack in (WEFT, *RXM):
+        for stack in (WEFT, *RXM, UCX):
             yield "netpipe", stack, partial(self.netpipe, stack)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from . import plots
 from .page import MISSING, Target, size_name, table, verdicts
-from .stacks import RAW, RXM, VERBS, WEFT, Stack
+from .stacks import RAW, RXM, UCX, VERBS, WEFT, Stack
 from .times import LARGE
 
 LATENCY = "median_us"
@@ -18,6 +18,7 @@ ABOVE_RAW = "above_raw_us"
 OF_RAW = "of_raw_rate"
 CLIFF = 1.25  # How much faster than its size a message's time may grow from one size to the next.
 QUIET = 0.15  # The most of the machine that others may use.
+NETPIPE_ROWS = (8, 1 << 10, 16 << 10, 64 << 10, 1 << 20)
 
 # What is compared at every size.
 CURVES = {
@@ -155,6 +156,20 @@ def _large(times: Times) -> str:
     )
 
 
+def _netpipe(times: Times) -> str:
+    def cell(stack: Stack, size: int) -> str:
+        if not (times.has("netpipe", stack) and times.has("netpipe", WEFT)):
+            return MISSING
+        this, weft = (times.curve("netpipe", each, LATENCY)[size] for each in (stack, WEFT))
+        return this.text(2) + ("" if stack == WEFT else f" ({this.median / weft.median:.2f})")
+
+    shown = (WEFT, *RXM, UCX)
+    return table(
+        ("Size", *(stack.name for stack in shown)),
+        ((size_name(size), *(cell(stack, size) for stack in shown)) for size in NETPIPE_ROWS),
+    )
+
+
 def _plots(times: Times, device: str, folder: Path) -> str:
     images = []
     for name, (experiment, quantity) in CURVES.items():
@@ -163,7 +178,7 @@ def _plots(times: Times, device: str, folder: Path) -> str:
                 size: spread.scaled(size / 1e6 if quantity == RATE else 1)
                 for size, spread in times.curve(experiment, stack, quantity).items()
             }
-            for stack in (WEFT, *RXM, RAW)
+            for stack in (WEFT, *RXM, RAW, UCX)
             if times.has(experiment, stack)
         }
         if curves:
@@ -183,5 +198,6 @@ def blocks(figures: Mapping[str, Any], plot_folder: Path) -> dict[str, str]:
         "time targets": f"{setting}\n\n{verdicts(targets(times))}",
         "small messages": _small(times),
         "large messages": _large(times),
+        "netpipe": _netpipe(times),
         "plots": _plots(times, figures["device"], plot_folder),
     }
