@@ -61,12 +61,17 @@ void Monitor::forget_in_child() {
 
 Result<> Monitor::start() {
   userfault_ = WEFT_TRY(Userfault::open());
-  const Result<> started = thread_.start<&Monitor::run>("weft-monitor", *this);
-  if (!started) userfault_.close();  // Or unmapping its watched page would wait for a reader.
-  return started;
+  if (const Result<> started = thread_.start<&Monitor::run>("weft-monitor", *this); !started) {
+    userfault_.close();  // Or unmapping its watched page would wait for a reader.
+    return started;
+  }
+  // A starting thread may allocate and unmap, which it must not do once memory is watched.
+  while (!running_) usleep(1);
+  return {};
 }
 
 void Monitor::run() {
+  running_ = true;
   while (userfault_.wait()) {
     ++reads_;
     if (const std::optional<Change> change = userfault_.read()) {

@@ -89,6 +89,7 @@ class Monitor : Pinned {
 
   Userfault userfault_;
   bool inherited_ = false;
+  std::atomic<bool> running_ = false;
 
   /// Odd while the thread may hold a change that it has read but not yet logged.
   std::atomic<uint64_t> reads_ = 0;

@@ -8,4 +8,4 @@ test_unit_arithmetic_LDADD = prov/libweft.la $(API_SUPPORT)
 test_unit_memory_SOURCES = test/unit/buffer_pool.cpp test/unit/memory_fixture.hpp \
   test/unit/monitor.cpp test/unit/registration_cache.cpp
 test_unit_memory_LDADD = prov/libweft.la $(API_SUPPORT)
-test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=read
+test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read

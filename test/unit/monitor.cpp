@@ -1,8 +1,8 @@
 // Every way in which a cached buffer's pages can change, and the two races in hearing of it.
 #include "memory/monitor.hpp"
 
-#include <linux/userfaultfd.h>
 #include <malloc.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -56,12 +56,18 @@ void replace(char* pages, size_t size = kSize) {
 
 }  // namespace
 
-// The linker sends the monitor's read here.
+// The linker sends the monitor's calls here. Nothing else in this program makes them.
+extern "C" int __real_poll(pollfd* descriptors, nfds_t count, int timeout);
+extern "C" int __wrap_poll(pollfd* descriptors, nfds_t count, int timeout) {
+  const int result = __real_poll(descriptors, count, timeout);
+  stall_if(Stall::kBeforeReading);
+  return result;
+}
+
 extern "C" ssize_t __real_read(int descriptor, void* buffer, size_t size);
 extern "C" ssize_t __wrap_read(int descriptor, void* buffer, size_t size) {
-  if (size == sizeof(uffd_msg)) stall_if(Stall::kBeforeReading);
   const ssize_t result = __real_read(descriptor, buffer, size);
-  if (size == sizeof(uffd_msg)) stall_if(Stall::kAfterReading);
+  stall_if(Stall::kAfterReading);
   return result;
 }
 
@@ -190,12 +196,11 @@ TEST(a_change_that_was_read_but_not_yet_logged_is_no_hit) {
   auto& cache = open_cache();
   char* pages = cached_pages(cache);
   stall_monitor(Stall::kAfterReading);
+  replace(pages);
   std::thread resumer([] {
-    while (!stalled) usleep(100);
     usleep(200'000);  // Time for a cache that doesn't wait to give the wrong answer.
     resume_monitor();
   });
-  replace(pages);
   const bool hit = hits(cache, pages);
   resumer.join();
   assert_false(hit);
@@ -218,6 +223,7 @@ TEST(threads_that_free_cached_buffers_never_deadlock) {
   RegistrationCache* caches[] = {&open_cache(), &open_cache(), &open_cache()};
   std::atomic<size_t> registered = 0;
   constexpr size_t kRounds = 200;
+  malloc_trim(0);  // Under a sanitizer this is glibc's malloc's first use, which must not race.
   std::thread threads[std::size(caches)];
   for (size_t i = 0; i < std::size(caches); ++i) {
     threads[i] = std::thread([&registered, cache = caches[i], seed = uint64_t{i}]() mutable {

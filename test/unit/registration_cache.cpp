@@ -169,6 +169,9 @@ TEST(shared_and_file_backed_memory_is_never_cached) {
 }
 
 TEST(a_forked_child_inherits_no_entries_and_leaves_its_parents_alone) {
+#ifdef __SANITIZE_THREAD__
+  skip_because("TSan lets no forked child start a thread");
+#endif
   auto& cache = open_cache();
   char* pages = cached_pages(cache);
   const pid_t child = fork();
