@@ -8,4 +8,5 @@
 #include "support/memory.h"
 #include "support/node.h"
 #include "support/pages.h"
+#include "support/stream.h"
 #include "support/wait.h"

@@ -9,4 +9,5 @@ test_api_support_libsupport_la_SOURCES = test/api/support.h \
   test/api/support/memory.c test/api/support/memory.h \
   test/api/support/node.c test/api/support/node.h \
   test/api/support/pages.c test/api/support/pages.h \
+  test/api/support/stream.c test/api/support/stream.h \
   test/api/support/wait.c test/api/support/wait.h

@@ -73,12 +73,18 @@ static void reset_softnic(void* unused) {
   softnic_find()->reset();
 }
 
+void require_lock_limit(size_t bytes) {
+  struct rlimit limit;
+  assert_ok(getrlimit(RLIMIT_MEMLOCK, &limit));
+  if (limit.rlim_max < bytes) skip_because("needs a higher limit on locked memory");
+}
+
 void limit_locked_memory(size_t bytes) {
+  require_lock_limit(bytes);
   struct privileges* before = blank(sizeof *before);
   before->header.version = _LINUX_CAPABILITY_VERSION_3;
   assert_ok(syscall(SYS_capget, &before->header, before->sets));
   assert_ok(getrlimit(RLIMIT_MEMLOCK, &before->limit));
-  if (before->limit.rlim_max < bytes) skip_because("needs a higher limit on locked memory");
   defer(apply_privileges, before);
 
   struct privileges limited = *before;

@@ -17,3 +17,5 @@ bool has_userfaultfd(void);
 /// Until the test ends, this thread and those that it starts have an ordinary user's privileges,
 /// and the process may pin only so much.
 void limit_locked_memory(size_t bytes);
+/// Skips the test if a child couldn't set this limit.
+void require_lock_limit(size_t bytes);
