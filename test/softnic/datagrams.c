@@ -1,8 +1,6 @@
 /* Verbs conformance: unreliable datagrams, the UDP port space and multicast. */
 #include "rig.h"
 
-enum { HEADER = sizeof(struct ibv_grh) };
-
 static void resolve(struct rig* rig) {
   rig->port_space = RDMA_PS_UDP;
   connect_rig(rig);
@@ -118,23 +116,9 @@ static void a_refused_or_absent_service_is_unreachable(void** state) {
   assert_int_equal(expect_event(rig->a.events, RDMA_CM_EVENT_UNREACHABLE).cm.status, 1);
 }
 
-static void join(struct rig* rig, struct end* end, struct sockaddr_storage* group) {
-  assert_ok(rdma_create_id(end->events, &end->id, NULL, RDMA_PS_UDP));
-  assert_ok(rdma_bind_addr(end->id, (struct sockaddr*)&rig->address));
-  equip(rig, end);
-  assert_ok(rdma_join_multicast(end->id, (struct sockaddr*)group, end));
-  struct event joined = expect_event(end->events, RDMA_CM_EVENT_MULTICAST_JOIN);
-  assert_ptr_equal(joined.cm.param.ud.private_data, end);
-  assert_int_equal(joined.cm.param.ud.qp_num, 0xffffff);
-  end->ah = ibv_create_ah(rig->pd, &joined.cm.param.ud.ah_attr);
-  assert_non_null(end->ah);
-  end->remote_qp = joined.cm.param.ud.qp_num;
-}
-
 static void a_group_can_be_joined_and_left(void** state) {
   struct rig* rig = *state;
-  struct sockaddr_storage group = parse_address("239.77.0.1");
-  join(rig, &rig->a, &group);
+  struct sockaddr_storage group = join_group(rig, &rig->a, "239.77.0.1");
   assert_int_equal(ibv_destroy_qp(rig->a.id->qp), EBUSY);
   assert_ok(rdma_leave_multicast(rig->a.id, (struct sockaddr*)&group));
   assert_fails(rdma_leave_multicast(rig->a.id, (struct sockaddr*)&group), EADDRNOTAVAIL);
@@ -142,10 +126,9 @@ static void a_group_can_be_joined_and_left(void** state) {
 
 static void a_groups_datagram_reaches_its_members_and_nobody_else(void** state) {
   struct rig* rig = *state;
-  need_softnic("Soft-RoCE does not loop multicast back to its own host");
-  struct sockaddr_storage group = parse_address("239.77.0.2");
-  join(rig, &rig->a, &group);
-  join(rig, &rig->b, &group);
+
+  struct sockaddr_storage group = join_group(rig, &rig->a, "239.77.0.2");
+  join_group(rig, &rig->b, "239.77.0.2");
   post_receive(&rig->b, 1, 0, 100);
   post_receive(&rig->b, 2, 0, 100);
   send_datagram(&rig->a, 7);

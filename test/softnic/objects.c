@@ -183,12 +183,13 @@ static void failed_queue_pairs_can_be_reset_and_connected_by_hand(void** state) 
 
 static void nothing_can_be_posted_too_early(void** state) {
   struct rig* rig = *state;
-  need_softnic("Soft-RoCE's driver does not look at the state");
+
   start_listening(rig);
   find_route(rig);
   assert_int_equal(state_of(rig->a.id->qp), IBV_QPS_INIT);
   assert_int_equal(try_post(&rig->a, request(IBV_WR_SEND, 1, NULL, NULL)), EINVAL);
   assert_ok(try_receive(&rig->a, 2, NULL, 0));
+  if (!softnic_find()) return; /* Soft-RoCE's driver posts receives without asking the kernel. */
   assert_ok(move_to(rig->a.id->qp, IBV_QPS_RESET));
   assert_int_equal(try_receive(&rig->a, 3, NULL, 0), EINVAL);
   expect_nothing(&rig->a);

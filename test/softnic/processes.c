@@ -299,6 +299,30 @@ static void an_unrelated_job_disturbs_nothing(void** state) {
   assert_false(readable(rig->context->async_fd) || readable(rig->b.events->fd));
 }
 
+static void receive_from_the_group(struct rig* rig) {
+  join_group(rig, &rig->a, "239.77.0.3");
+  post_receive(&rig->a, 1, 0, HEADER + 8);
+  tell("", 1);
+  expect(&rig->a, 1, IBV_WC_SUCCESS);
+  assert_filled(rig->a.buffer + HEADER, 8, 1);
+}
+
+static void send_to_the_group(struct rig* rig) {
+  join_group(rig, &rig->a, "239.77.0.3");
+  fill(rig->a.buffer, 8, 1);
+  post_send(&rig->a, 1, 8);
+  expect(&rig->a, 1, IBV_WC_SUCCESS);
+}
+
+static void a_newcomers_first_datagram_reaches_every_member(void** state) {
+  struct rig* rig = *state;
+  struct child members[3];
+  for (int i = 0; i < 3; ++i) members[i] = spawn(rig, receive_from_the_group);
+  for (int i = 0; i < 3; ++i) hear(members[i], &(char){0}, 1);
+  assert_ok(status_of(spawn(rig, send_to_the_group)));
+  for (int i = 0; i < 3; ++i) assert_ok(status_of(members[i]));
+}
+
 static void expect_the_port_taken(struct rig* rig) {
   assert_ok(rdma_create_id(rig->a.events, &rig->a.id, NULL, RDMA_PS_TCP));
   assert_fails(rdma_bind_addr(rig->a.id, (struct sockaddr*)&rig->address), EADDRINUSE);
@@ -396,6 +420,7 @@ int main(int argc, char** argv) {
       TEST(kills_in_mid_send_lose_no_shared_receive_and_leave_no_lock_held),
       TEST(a_forked_child_neither_harms_its_parent_nor_hides_its_death),
       CONNECTED_TEST(an_unrelated_job_disturbs_nothing),
+      TEST(a_newcomers_first_datagram_reaches_every_member),
       TEST(jobs_share_ports_unless_their_fabrics_differ),
       TEST(sending_and_polling_make_no_system_call),
       TEST(a_thousand_connections_fit_in_1024_descriptors),

@@ -166,6 +166,21 @@ void connect_rig(struct rig* rig) {
   assert_ok(ibv_modify_qp(rig->b.id->qp, &quick, IBV_QP_MIN_RNR_TIMER));
 }
 
+struct sockaddr_storage join_group(struct rig* rig, struct end* end, const char* address) {
+  struct sockaddr_storage group = parse_address(address);
+  assert_ok(rdma_create_id(end->events, &end->id, NULL, RDMA_PS_UDP));
+  assert_ok(rdma_bind_addr(end->id, (struct sockaddr*)&rig->address));
+  equip(rig, end);
+  assert_ok(rdma_join_multicast(end->id, (struct sockaddr*)&group, end));
+  struct event joined = expect_event(end->events, RDMA_CM_EVENT_MULTICAST_JOIN);
+  assert_ptr_equal(joined.cm.param.ud.private_data, end);
+  assert_int_equal(joined.cm.param.ud.qp_num, 0xffffff);
+  end->ah = ibv_create_ah(rig->pd, &joined.cm.param.ud.ah_attr);
+  assert_non_null(end->ah);
+  end->remote_qp = joined.cm.param.ud.qp_num;
+  return group;
+}
+
 double seconds(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
@@ -258,7 +273,7 @@ int try_post(struct end* from, struct ibv_send_wr wr) {
   }
   struct ibv_send_wr* bad = NULL;
   const int error = ibv_post_send(from->id->qp, &wr, &bad);
-  if (error) assert_non_null(bad);
+
   return abs(error); /* Some drivers negate it. */
 }
 

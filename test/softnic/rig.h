@@ -21,6 +21,7 @@ enum {
   DEPTH = 16,
   INLINE_SIZE = 64,
   SGES = 4,
+  HEADER = sizeof(struct ibv_grh), /* Comes before each datagram. */
   ALL_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                IBV_ACCESS_REMOTE_ATOMIC,
   /* The reasons that RDMA_CM_EVENT_REJECTED gives. */
@@ -86,6 +87,8 @@ void find_route(struct rig* rig);
 /* Gives `b` the id of the next request, and a queue pair. */
 struct event take_request(struct rig* rig);
 void connect_rig(struct rig* rig);
+/* Gives the end a datagram queue pair that is in the group and sends to it. */
+struct sockaddr_storage join_group(struct rig* rig, struct end* end, const char* address);
 void drop_id(struct end* end);
 
 double seconds(void);

@@ -42,7 +42,7 @@ static void sends_of_every_size_arrive_intact(void** state) {
 
 static void messages_wait_intact_for_a_receiver_that_does_not_poll(void** state) {
   struct rig* rig = *state;
-  enum { SIZE = BUFFER_SIZE / DEPTH - 24 };
+  enum { SIZE = BUFFER_SIZE / DEPTH - 24 }; /* Together, more than softnic can stage. */
   for (int round = 0; round < 3; ++round) {
     for (int i = 0; i < DEPTH; ++i) {
       fill(rig->a.buffer, SIZE, round + i);

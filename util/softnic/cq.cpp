@@ -13,10 +13,9 @@
 namespace softnic {
 namespace {
 
-constexpr uint32_t kMinPayloadRoom = 256 * 1024;
 constexpr unsigned kPollsBeforeYield = 128;  // Some microseconds: longer than a round trip.
 
-void hand_over(Arena& arena, Completion& record, ibv_wc& wc) {
+void hand_over(Arena& arena, const Completion& record, const iovec* targets, ibv_wc& wc) {
   if (record.queue != 0) {
     auto& queue = arena.at<WorkQueue>(record.queue);
     // The request was posted before it completed. If the completion came by way of another
@@ -25,8 +24,8 @@ void hand_over(Arena& arena, Completion& record, ibv_wc& wc) {
     queue.retired.fetch_add(record.slots, std::memory_order_release);
   }
   wc = record.wc;
-  const std::byte* bytes = record.payload();
-  for (const iovec& target : record.targets()) {
+  const auto* bytes = reinterpret_cast<const std::byte*>(targets + record.target_count);
+  for (const iovec& target : std::span(targets, record.target_count)) {
     std::memcpy(target.iov_base, bytes, target.iov_len);
     bytes += target.iov_len;
   }
@@ -41,7 +40,7 @@ void hand_over(Arena& arena, Completion& record, ibv_wc& wc) {
   const int taken = std::min(ready, capacity);
   for (int i = 0; i < taken; ++i) {
     Completion& record = cq.arena.record(shared, head);
-    hand_over(cq.arena, record, completions[i]);
+    hand_over(cq.arena, record, shared.targets(head), completions[i]);
     head = head.after(record);
   }
   shared.head.store(head, std::memory_order_release);
@@ -105,32 +104,20 @@ Cq::Cq(ibv_context* opened, int entries, void* user_context, ibv_comp_channel* e
 void Cq::resize(int entries) {
   require_device();
   require(entries >= 1 && entries <= settings.max_cqe && !device.inherited());
-  // With room for a requester to list one message's targets before it knows where that will go.
-  const uint32_t records = entries * sizeof(Completion) + kMaxSge * sizeof(iovec);
-  const uint32_t size = std::bit_ceil(records + kMinPayloadRoom);
-  auto fresh = std::make_unique<Heap::Block>(device.heap(), size + kMaxRecord);
+  const uint32_t size = std::bit_ceil(static_cast<uint32_t>(entries));
+  auto fresh = std::make_unique<Heap::Block>(device.heap(), size * sizeof(Completion));
 
   const Visit visit(device);
   const std::lock_guard lock(shared.poll_lock);
   const Position head = shared.head;
   const Position tail = shared.tail;
   require(tail.entries - head.entries <= static_cast<uint32_t>(entries) && !shared.overrun);
-  // Messages land on the way, so that the records fit however small the new ring is.
-  Position moved = head;
-  for (Position old = head; old.entries != tail.entries;) {
-    Completion& record = arena.record(shared, old);
-    old = old.after(record);
-    land(this_process, record);
-    record.size = sizeof(Completion);
-    arena.at<Completion>(fresh->offset() + moved.bytes % size) = record;
-    moved = moved.after(record);
+  for (Position each = head; each.entries != tail.entries; ++each.entries) {
+    (&fresh->as<Completion>())[each.entries % size] = arena.record(shared, each);
   }
-  shared.tail = moved;
-  shared.known_head = head;
   shared.ring = fresh->offset();
   shared.mask = size - 1;
   shared.capacity = cqe = entries;
-  shared.payload_room = size - records;
   ring.swap(fresh);
 }
 
@@ -141,8 +128,8 @@ void Cq::announce() {
 }
 
 void Cq::settle(Offset queue) {
-  for_each_record(arena, shared, [&](Completion& record) {
-    land(this_process, record);
+  for_each_record(arena, shared, [&](Completion& record, iovec* targets) {
+    land(this_process, record, targets);
     if (record.queue == queue) record.queue = 0;
   });
 }

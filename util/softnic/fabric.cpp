@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -191,8 +192,9 @@ void Fabric::send(Peer& peer, const Message& message) {
 
 void Fabric::flush(Peer& peer) {
   const int socket = peer.sockets.front().get();
-  while (!peer.unsent.empty() &&
-         ::send(socket, &peer.unsent.front(), sizeof(Message), MSG_NOSIGNAL) >= 0) {
+  // Not send(): ibv_post_send gets here, and must be no cancellation point.
+  while (!peer.unsent.empty() && syscall(SYS_sendto, socket, &peer.unsent.front(), sizeof(Message),
+                                         MSG_NOSIGNAL, nullptr, 0) >= 0) {
     peer.unsent.pop_front();
   }
 }

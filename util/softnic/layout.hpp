@@ -15,7 +15,7 @@
 
 namespace softnic {
 
-inline constexpr uint32_t kLayoutVersion = 1;  // Processes with different layouts never meet.
+inline constexpr uint32_t kLayoutVersion = 2;  // Processes with different layouts never meet.
 inline constexpr size_t kCacheLine = 64;
 
 // A queue pair's number is its process's node number, then its slot in that process.
@@ -108,28 +108,30 @@ struct ReceiveQueue : WorkQueue {
   }
 };
 
-/// A record in a CQ's ring. A small message follows it, as a list of targets and then the bytes,
-/// and is copied to the receive buffer when the record is polled.
+/// An entry of a CQ. It may have a message staged with it, which polling copies to the receive.
 struct Completion {
   ibv_wc wc;
-  uint32_t size;  // With all that follows.
-  Offset queue;   // Polling frees `slots` of this work queue.
+  Offset queue;  // Polling frees `slots` of this work queue.
   uint32_t slots;
-  uint32_t target_count;
-
-  std::span<iovec> targets() { return {reinterpret_cast<iovec*>(this + 1), target_count}; }
-  std::byte* payload() { return reinterpret_cast<std::byte*>(targets().data() + target_count); }
+  uint32_t staged_size;   // What it takes of the CQ's stage.
+  uint32_t target_count;  // Zero if no message is left to copy.
 };
 
-/// How far a CQ's ring has been written or read. Both counts wrap.
+/// How far a CQ's stage and ring have been written or read. Both counts wrap.
 struct alignas(uint64_t) Position {
   uint32_t bytes;
   uint32_t entries;
 
-  Position after(const Completion& record) const { return {bytes + record.size, entries + 1}; }
+  Position after(const Completion& entry) const { return {bytes + entry.staged_size, entries + 1}; }
 };
 
 enum class Armed : uint32_t { kNo, kSolicited, kAny };
+
+/// The largest message that is staged. Beyond it one copy by the kernel beats two of ours.
+inline constexpr uint32_t kMaxStaged = 64 * 1024;
+inline constexpr uint32_t kMaxTargetList = kMaxSge * sizeof(iovec);
+/// The same for a CQ of any size, so that the size a program asks for doesn't sway a benchmark.
+inline constexpr uint32_t kStageSize = 512 * 1024;
 
 struct SharedCq {
   // Under the arena's lock.
@@ -142,11 +144,17 @@ struct SharedCq {
   alignas(kCacheLine) Lock poll_lock;
   std::atomic<Position> head;
 
-  // Changed under both locks. A record never wraps: it runs on into slack after the ring.
+  // Changed under both locks.
   alignas(kCacheLine) Offset ring;
   uint32_t mask;
   uint32_t capacity;
-  uint32_t payload_room;  // Messages may fill the ring this far; the rest is kept for records.
+
+  /// Each message is its list of targets, then its bytes. It never wraps, but runs on into slack.
+  alignas(kCacheLine) std::array<std::byte, kStageSize + kMaxTargetList + kMaxStaged> stage;
+
+  iovec* targets(Position position) {
+    return reinterpret_cast<iovec*>(&stage[position.bytes % kStageSize]);
+  }
 };
 
 struct SharedQp {
@@ -206,7 +214,7 @@ struct Arena {
   SharedQp& qp(uint32_t number) { return qps[number % kQpSlots]; }
 
   Completion& record(const SharedCq& cq, Position position) {
-    return at<Completion>(cq.ring + (position.bytes & cq.mask));
+    return (&at<Completion>(cq.ring))[position.entries & cq.mask];
   }
 
   /// The owner's address for a range of a region, or null unless the key grants all of it.

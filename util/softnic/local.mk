@@ -1,4 +1,5 @@
 pkglib_LTLIBRARIES = util/softnic/libweft-softnic.la
+dist_man_MANS += man/weft-softnic.7
 util_softnic_libweft_softnic_la_LDFLAGS = $(AM_LDFLAGS) -module -avoid-version -Wl,-Bsymbolic-functions
 util_softnic_libweft_softnic_la_LIBADD = -ldl
 util_softnic_libweft_softnic_la_SOURCES = \

@@ -113,7 +113,7 @@ void Qp::complete(const ibv_send_wr& wr, uint64_t length, ibv_wc_status status) 
   Completion* record = visit.reserve(send_cq_->shared);
   if (record == nullptr) return;
   *record = {.wc = {.wr_id = wr.wr_id, .status = status, .qp_num = qp_num},
-             .size = sizeof(Completion),
+
              .queue = arena_.offset_of(&shared_.send_queue),
              .slots = slots};
   if (status == IBV_WC_SUCCESS) {

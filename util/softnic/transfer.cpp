@@ -65,8 +65,8 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
   Completion* record = visit.reserve(cq);
   if (record == nullptr) return kGone;
 
-  // The targets are listed in place; the ring always has room for that much.
-  auto* targets = reinterpret_cast<iovec*>(record + 1);
+  // The targets are listed in place; the stage always has room for that much.
+  iovec* targets = cq.targets(cq.tail.load(std::memory_order_relaxed));
   uint32_t used = 0;
   for (uint32_t left = wc.byte_len, i = 0; left != 0; ++i) {
     if (i == receive->sge_count) return reject(visit, responder, IBV_WC_LOC_LEN_ERR);
@@ -84,11 +84,11 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
   record->wc = wc;
   record->wc.wr_id = receive->wr_id;
   record->wc.qp_num = responder.number;
-  const uint32_t size = (sizeof(Completion) + used * sizeof(iovec) + wc.byte_len + 15) & ~15U;
+  const uint32_t size = (used * sizeof(iovec) + wc.byte_len + 15) & ~15U;
   if (wc.byte_len <= kMaxStaged && Visit::can_stage(cq, size)) [[likely]] {
-    record->size = size;
+    record->staged_size = size;
     record->target_count = used;
-    std::byte* next = record->payload();
+    auto* next = reinterpret_cast<std::byte*>(targets + used);
     for (const iovec& part : message) {
       std::memcpy(next, part.iov_base, part.iov_len);
       next += part.iov_len;
@@ -97,7 +97,7 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
     const auto status = copy(process_vm_writev, visit.pid(), message, {targets, used}, wc.byte_len);
     if (status == kGone) return kGone;
     if (status != IBV_WC_SUCCESS) return reject(visit, responder, IBV_WC_LOC_PROT_ERR);
-    record->size = sizeof(Completion);
+    record->staged_size = 0;
     record->target_count = 0;
   }
   visit.publish_receive(cq, *record, queue, solicited);
@@ -112,9 +112,10 @@ void land_overlapping(Visit& visit, const SharedQp& responder, const iovec& rang
   };
   if (!overlaps(staged.start, staged.end)) return;
   Arena& arena = visit.arena();
-  for_each_record(arena, arena.at<SharedCq>(responder.receive_cq), [&](Completion& record) {
-    if (record.wc.qp_num == responder.number) land(visit.pid(), record);
-  });
+  for_each_record(arena, arena.at<SharedCq>(responder.receive_cq),
+                  [&](Completion& record, iovec* targets) {
+                    if (record.wc.qp_num == responder.number) land(visit.pid(), record, targets);
+                  });
   staged = {};
 }
 

@@ -35,7 +35,7 @@ void Visit::complete_receive(const SharedQp& qp, ibv_wc wc, bool solicited) {
   wc.wr_id = queue.next()->wr_id;
   wc.qp_num = qp.number;
   if (wc.status != IBV_WC_SUCCESS) wc.opcode = kUndefinedOpcode;
-  *record = {.wc = wc, .size = sizeof(Completion)};
+  *record = {.wc = wc};
   publish_receive(cq, *record, queue, solicited);
 }
 
@@ -45,11 +45,11 @@ void Visit::fail(SharedQp& qp, ibv_event_type event) {
                         {.kind = Message::Kind::kQpFailed, .target = qp.number, .status = event});
 }
 
-void land(pid_t owner, Completion& record) {
+void land(pid_t owner, Completion& record, iovec* targets) {
   if (record.target_count == 0) return;
   // By the kernel even within one process: the program may have unmapped the buffer already.
-  const iovec message{record.payload(), record.wc.byte_len};
-  process_vm_writev(owner, &message, 1, record.targets().data(), record.target_count, 0);
+  const iovec message{targets + record.target_count, record.wc.byte_len};
+  process_vm_writev(owner, &message, 1, targets, record.target_count, 0);
   record.target_count = 0;
 }
 

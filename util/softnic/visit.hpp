@@ -6,11 +6,6 @@
 
 namespace softnic {
 
-/// The largest message that travels through a CQ's ring. Beyond it one copy by the kernel is
-/// quicker than two of ours.
-inline constexpr uint32_t kMaxStaged = 64 * 1024;
-inline constexpr uint32_t kMaxRecord = sizeof(Completion) + kMaxSge * sizeof(iovec) + kMaxStaged;
-
 /// For Visit::fail, when a completion reports the error instead.
 inline constexpr ibv_event_type kNoEvent = IBV_EVENT_COMM_EST;
 
@@ -49,12 +44,12 @@ class Visit {
     return &arena_.record(cq, tail);
   }
 
-  /// Whether a record with a message in it may take this many bytes.
+  /// Whether the stage has this many bytes free, beyond room for the next list of targets.
   static bool can_stage(SharedCq& cq, uint32_t size) {
-    const uint32_t end = cq.tail.load(std::memory_order_relaxed).bytes + size;
-    if (end - cq.known_head.bytes <= cq.payload_room) return true;
+    const uint32_t end = cq.tail.load(std::memory_order_relaxed).bytes + size + kMaxTargetList;
+    if (end - cq.known_head.bytes <= kStageSize) return true;
     cq.known_head = cq.head.load(std::memory_order_acquire);
-    return end - cq.known_head.bytes <= cq.payload_room;
+    return end - cq.known_head.bytes <= kStageSize;
   }
 
   /// Shows the reserved record to the poller.
@@ -127,12 +122,12 @@ void for_each_record(Arena& arena, SharedCq& cq, const Action& action) {
   Position position = cq.head.load(std::memory_order_relaxed);
   while (static_cast<int32_t>(tail.entries - position.entries) > 0) {
     Completion& record = arena.record(cq, position);
-    action(record);
+    action(record, cq.targets(position));
     position = position.after(record);
   }
 }
 
 /// Copies a record's message to its receive buffer in `owner` now, rather than when it is polled.
-void land(pid_t owner, Completion& record);
+void land(pid_t owner, Completion& record, iovec* targets);
 
 }  // namespace softnic
