@@ -2,6 +2,7 @@
 
 #include <rdma/fi_cm.h>
 
+#include "abi/multicast.hpp"
 #include "abi/objects.hpp"
 #include "abi/transfers.hpp"
 #include "object/trigger_source.hpp"
@@ -118,13 +119,6 @@ int open_context(fid_ep* scalable, int index, Attributes* attributes, fid_ep** o
   });
 }
 
-Result<> copy_out(const Address& address, void* buffer, size_t* length) {
-  WEFT_TRY(require("fi_getname or fi_getpeer", length));
-  // No warning: this is how applications ask for the length.
-  if (!address.copy_to(buffer, length)) return fail(Error::refusal(FI_ETOOSMALL));
-  return {};
-}
-
 int set_name(fid_t handle, void* address, size_t length) {
   return on_endpoint(*handle, [&](Endpoint& endpoint) -> Result<> {
     return endpoint.set_name(WEFT_TRY(Address::from(address, length)));
@@ -199,10 +193,17 @@ constinit fi_ops_cm connection_table = {
     .accept = accept_request,
     .reject = kNotImplemented,
     .shutdown = shut_down,
-    .join = kNotImplemented,
+    .join = join,
 };
 
 }  // namespace
+
+Result<> copy_out(const Address& address, void* buffer, size_t* length) {
+  WEFT_TRY(require("fi_getname or fi_getpeer", length));
+  // No warning: this is how applications ask for the length.
+  if (!address.copy_to(buffer, length)) return fail(Error::refusal(FI_ETOOSMALL));
+  return {};
+}
 
 fid_ep* publish(std::unique_ptr<Endpoint> endpoint) {
   endpoint->fid.ops = &endpoint_fid_table;

@@ -10,4 +10,7 @@ namespace weft::abi {
 /// Gives a new endpoint its tables, and hands it over to the application.
 fid_ep* publish(std::unique_ptr<Endpoint> endpoint);
 
+/// The answer of fi_getname and fi_getpeer.
+Result<> copy_out(const Address& address, void* buffer, size_t* length);
+
 }  // namespace weft::abi

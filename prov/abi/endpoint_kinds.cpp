@@ -3,6 +3,8 @@
 
 #include "abi/endpoint.hpp"
 #include "abi/objects.hpp"
+#include "endpoint/datagram_endpoint.hpp"
+#include "endpoint/direct_endpoint.hpp"
 #include "endpoint/shared_context.hpp"
 
 namespace weft::abi {
@@ -33,10 +35,10 @@ Factory factory_for(const fi_ep_attr& attributes) {
     case FI_EP_RDM:
       return nullptr;
     case FI_EP_DGRAM:
-      return nullptr;
+      return open_datagram_endpoint;
     case FI_EP_MSG:
       if (attributes.protocol == FI_WEFT_PROTO_ENGINE) return nullptr;
-      return nullptr;
+      return open_direct_endpoint;
     default:
       return nullptr;
   }
@@ -48,7 +50,7 @@ Factory scalable_factory_for(const fi_ep_attr& attributes) {
 }
 
 SharedReceive::PathFactory shared_factory_for(const fi_ep_attr& attributes) {
-  if (attributes.type == FI_EP_DGRAM) return nullptr;
+  if (attributes.type == FI_EP_DGRAM) return open_shared_datagram_receiver;
   return nullptr;
 }
 

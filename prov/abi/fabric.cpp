@@ -2,6 +2,7 @@
 #include "abi/fabric.hpp"
 
 #include "abi/objects.hpp"
+#include "abi/passive_endpoint.hpp"
 #include "object/completion_queue.hpp"
 #include "object/counter.hpp"
 #include "object/event_queue.hpp"
@@ -58,7 +59,7 @@ constinit fi_ops fabric_fid_table = fid_table(close_fabric);
 constinit fi_ops_fabric fabric_table = {
     .size = sizeof(fi_ops_fabric),
     .domain = open_domain,
-    .passive_ep = kNotImplemented,
+    .passive_ep = open_passive_endpoint,
     .eq_open = open_event_queue,
     .wait_open = kNotImplemented,
     .trywait = try_wait,

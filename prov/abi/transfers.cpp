@@ -38,6 +38,7 @@ void install_transfer_tables(EndpointHandle& handle) {
   handle.atomic = &atomics::table;
   handle.collective = &no_collectives;
   if (handle.path == nullptr) return;
+  if (handle.endpoint->path_kind() == PathKind::kDirect) install_direct_calls(handle);
 }
 
 }  // namespace weft::abi

@@ -9,4 +9,7 @@ namespace weft::abi {
 /// again when it is enabled or its flags change: the fastest tables depend on both.
 void install_transfer_tables(EndpointHandle& handle);
 
+// Each replaces the general tables where one data path has something faster.
+void install_direct_calls(EndpointHandle& handle);
+
 }  // namespace weft::abi

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "base/pinned.hpp"
 #include "verbs/cm_id.hpp"
 
 namespace weft {
@@ -24,7 +25,41 @@ struct Inheritance {
 };
 
 /// Takes over the request or passive endpoint that `info.handle` names, if any. Refuses one of
-/// another fabric or protocol, and one that has been answered or withdrawn.
+/// another fabric or protocol, and one that has been answered or withdrawn. Hold the control mutex
+/// until the id has its new handler, or an event may be lost.
 Result<Inheritance> inherit(Fabric& fabric, const fi_info& info);
+
+/// The two protocols of MSG endpoints.
+enum class Protocol : uint8_t { kDirect, kEngine };
+
+/// Refuses an fi_info that isn't a MSG endpoint's.
+Result<Protocol> protocol_of(const fi_info& info);
+
+/// Used under the control mutex.
+class ConnectionRequest final : verbs::CmHandler, Pinned {
+ public:
+  ConnectionRequest(verbs::CmId id, Protocol protocol, const verbs::CmEvent& event);
+
+  ::fid* handle() { return &handle_; }
+  const verbs::CmId& id() const { return heritage_.id; }
+
+  /// The application's part of the private data. A caller of another protocol is told so instead.
+  Result<std::span<const std::byte>> screen();
+  /// Rejects it for want of resources.
+  void turn_away(const char* reason);
+  /// Rejects it for the application, and cuts `data` to what the protocol carries.
+  Result<> reject(std::span<const std::byte> data);
+  /// Fails if the caller has given up. The request must still be rejected then.
+  Result<Inheritance> hand_over();
+
+ private:
+  void on_cm_event(const verbs::CmEvent& event) override;
+  Result<> answer(std::span<const std::byte> private_data);
+
+  ::fid handle_;
+  Protocol protocol_;
+  Error abandoned_;
+  Inheritance heritage_;
+};
 
 }  // namespace weft

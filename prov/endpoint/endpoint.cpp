@@ -248,8 +248,12 @@ Result<> Endpoint::get_option(int name, void* value, size_t* length) const {
   } else {
     return unknown_option();
   }
+  return give_size(answer, value, length);
+}
+
+Result<> give_size(size_t answer, void* value, size_t* length) {
   if (std::exchange(*length, sizeof answer) < sizeof answer)
-    return refuse(FI_ETOOSMALL, "option %d is a size_t", name);
+    return refuse(FI_ETOOSMALL, "the option is a size_t");
   std::memcpy(value, &answer, sizeof answer);
   return {};
 }

@@ -127,4 +127,7 @@ class Endpoint : public EndpointHandle, public Object {
   std::unique_ptr<TriggerSource> triggers_;
 };
 
+/// The answer of fi_getopt to an option that is a size_t.
+Result<> give_size(size_t answer, void* value, size_t* length);
+
 }  // namespace weft

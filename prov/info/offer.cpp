@@ -125,7 +125,7 @@ void offer_engine(Offer& offer, fi_ep_type type, const Request& request) {
 }
 
 void offer_direct(Offer& offer, const verbs::Port& port, const Request& request) {
-  offer.possible_caps = kEveryEndpoint | FI_RMA | kOneSidedDirections;
+  offer.possible_caps = kEveryEndpoint | FI_RMA | kOneSidedDirections | FI_FENCE;
   offer.caps = choose_caps(offer.possible_caps, request.all_caps(), 0);
   offer.domain.mr_mode = FI_MR_LOCAL | kMrBasicBits;
   offer.domain.mr_key_size = sizeof(ibv_mr::rkey);
@@ -165,7 +165,7 @@ void offer_direct(Offer& offer, const verbs::Port& port, const Request& request)
 }
 
 void offer_datagram(Offer& offer, const verbs::Port& port, const Request& request) {
-  offer.possible_caps = kEveryEndpoint | FI_MULTICAST | FI_SOURCE;
+  offer.possible_caps = kEveryEndpoint | FI_MULTICAST;
   offer.caps = choose_caps(offer.possible_caps, request.all_caps(), 0);
   offer.domain.cq_data_size = datagram::kCqDataSize;
   offer.tx = {.op_flags = kTransmitFlags | FI_MULTICAST,

@@ -67,11 +67,10 @@ void add_ports(ibv_context* context, std::vector<Port>& ports) {
   ibv_device_attr device = {};
   if (!check_status(FI_WEFT_E_QUERY_DEVICE, ibv_query_device(context, &device))) return;
   for (int number = 1; number <= device.phys_port_cnt; ++number) {
-    Port port = {.name = context->device->name,
+    Port port = {.name = port_name(context, number),
                  .context = context,
                  .number = static_cast<uint8_t>(number),
                  .device = device};
-    if (number > 1) port.name += Text::format(":%d", number).c_str();
     if (check_status(FI_WEFT_E_QUERY_PORT,
                      ibv_query_port(context, port.number, &port.attributes))) {
       ports.push_back(std::move(port));
@@ -175,6 +174,11 @@ Result<std::vector<Port>> usable_ports() {
   std::vector<Port> ports = WEFT_TRY(all_ports());
   std::erase_if(ports, [](const Port& port) { return !is_usable(port); });
   return ports;
+}
+
+std::string port_name(const ibv_context* context, uint8_t number) {
+  return number > 1 ? Text::format("%s:%d", context->device->name, number).c_str()
+                    : context->device->name;
 }
 
 bool has_name(const Port& port, std::string_view name) {

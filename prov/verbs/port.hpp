@@ -44,6 +44,8 @@ const char* describe(Obstacle obstacle);
 /// Every active InfiniBand or RoCE port that has an IP address.
 Result<std::vector<Port>> usable_ports();
 
+std::string port_name(const ibv_context* context, uint8_t number);
+
 /// True for the port's own name, and for "device:1" as a name of the first port.
 bool has_name(const Port& port, std::string_view name);
 

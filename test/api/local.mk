@@ -1,1 +1,16 @@
 include test/api/support/local.mk
+
+EXTRA_DIST += test/api/support/connected.h
+CONNECTION_TESTS = test/api/direct test/api/verbs_peer \
+  test/api/datagram test/api/multicast
+check_PROGRAMS += $(CONNECTION_TESTS) test/api/direct_faults test/api/passive test/api/connections
+TESTS += $(CONNECTION_TESTS) test/api/direct_faults
+GUEST_TESTS += $(CONNECTION_TESTS)
+THREADED_TESTS += test/api/multicast test/api/datagram
+test_api_passive_LDADD = $(API_SUPPORT)
+test_api_connections_LDADD = $(API_SUPPORT)
+test_api_direct_LDADD = $(API_SUPPORT)
+test_api_direct_faults_LDADD = $(API_SUPPORT)
+test_api_verbs_peer_LDADD = $(API_SUPPORT)
+test_api_datagram_LDADD = $(API_SUPPORT)
+test_api_multicast_LDADD = $(API_SUPPORT)

@@ -1,0 +1,198 @@
+#include "direct/connection.hpp"
+
+#include "base/log.hpp"
+#include "verbs/faults.hpp"
+#include "verbs/rebind.hpp"
+
+namespace weft::direct {
+
+using enum Connection::State;
+
+bool is_device_lost(Error cause) {
+  switch (cause.code()) {
+    case FI_WEFT_E_DEVICE_REMOVED:
+    case FI_WEFT_E_DEVICE_FATAL:
+    case FI_WEFT_E_CQ_OVERRUN:
+    case FI_WEFT_E_POLL_CQ:
+    case FI_WEFT_E_ARM_CQ:
+      return true;
+    default:
+      return false;
+  }
+}
+
+Connection::Connection(Domain& domain, ::fid& source, RejectionReader read_rejection)
+    : domain_(domain),
+      thread_(domain.fabric().events()),
+      source_(source),
+      read_rejection_(read_rejection),
+      watch_(thread_, *this) {}
+
+Connection::~Connection() {
+  const auto lock = thread_.lock();
+  enter(kEnded);  // The watch lasts a little longer.
+  id_.reset();
+}
+
+void Connection::adopt(verbs::CmId id, const rdma_conn_param* request) {
+  const auto lock = thread_.lock();
+  id_ = std::move(id);
+  id_.set_handler(this);
+  local_ = id_.local_address();
+  if (request == nullptr) return;
+  request_ = *request;
+  peer_ = id_.peer_address();
+  enter(kRequested);
+}
+
+Result<> Connection::bind(const Address& address) {
+  const auto lock = thread_.lock();
+  if (state() != kIdle || mailbox_ != nullptr)
+    return refuse(FI_EOPBADSTATE, "an endpoint that is enabled or has a peer keeps its address");
+  const Result<> bound = verbs::rebind(id_, thread_, address);
+  local_ = id_ ? id_.local_address() : Address();
+  if (id_) id_.set_handler(this);
+  return bound;
+}
+
+Address Connection::local_address() const {
+  const auto lock = thread_.lock();
+  return local_;
+}
+
+Address Connection::peer_address() const {
+  const auto lock = thread_.lock();
+  return peer_;
+}
+
+Result<ibv_qp*> Connection::enable(ibv_qp_init_attr attributes, EventQueue& events,
+                                   verbs::PathEvents& mailbox) {
+  const auto lock = thread_.lock();
+  if (state() == kEnded) return fail(cause_);
+  if (!watching_) WEFT_TRY(watch_.start(domain_.port().context));
+  watching_ = true;
+  WEFT_TRY(id_.create_queue_pair(domain_.protection(), attributes));
+  events_ = &events;
+  mailbox_ = &mailbox;
+  return id_.queue_pair();
+}
+
+Result<> Connection::connect(const Address& peer, Bytes data, uint32_t traffic_class) {
+  const auto lock = thread_.lock();
+  if (state() == kConnected) return refuse(FI_EISCONN, "the endpoint is connected already");
+  if (state() != kIdle)
+    return refuse(FI_EOPBADSTATE, "an endpoint makes one connection in its life");
+  if (peer.family() != local_.family()) {
+    return invalid("%s can't reach %s, which is of another family", local_.text().c_str(),
+                   peer.text().c_str());
+  }
+  WEFT_TRY(id_.set_traffic_class(traffic_class));
+  WEFT_TRY(id_.resolve_address({}, peer));
+  greeting_ = PrivateData(data);
+  peer_ = peer;
+  enter(kConnecting);
+  return {};
+}
+
+Result<> Connection::accept(Bytes data) {
+  const auto lock = thread_.lock();
+  if (state() == kEnded) return refuse(FI_ECONNABORTED, "%s", cause_.sentence().c_str());
+  if (state() != kRequested)
+    return refuse(FI_EOPBADSTATE, "the endpoint has no connection request to accept");
+  WEFT_TRY(id_.accept(domain_.port(), request_, PrivateData(data).bytes()));
+  id_.shorten_not_ready_delay();
+  enter(kAccepting);
+  return {};
+}
+
+void Connection::on_cm_event(const verbs::CmEvent& event) {
+  if (state() == kEnded) return;
+  Result<> step;
+  switch (event.type) {
+    case RDMA_CM_EVENT_ADDR_RESOLVED:
+      step = id_.resolve_route();
+      break;
+    case RDMA_CM_EVENT_ROUTE_RESOLVED:
+      step = id_.connect(domain_.port(), greeting_.bytes());
+      break;
+    case RDMA_CM_EVENT_ESTABLISHED:
+      return on_established(event);
+    case RDMA_CM_EVENT_REJECTED:
+      return on_rejected(event);
+    default:
+      step = fail(event.error());
+  }
+  if (!step) end(step.error());
+}
+
+void Connection::on_established(const verbs::CmEvent& event) {
+  Bytes data;
+  if (state() == kConnecting) {
+    const Result<Bytes> parsed = parse_private_data(event.private_data);
+    if (!parsed) return end(parsed.error());
+    data = *parsed;
+    id_.shorten_not_ready_delay();
+  }
+  was_connected_ = true;
+  enter(kConnected);
+  events_->post_connection(FI_CONNECTED, source_, data);
+}
+
+void Connection::on_rejected(const verbs::CmEvent& event) {
+  if (event.error().code() != FI_WEFT_E_REJECTED) return end(event.error());
+  const Result<Bytes> data = parse_private_data(event.private_data);
+  if (data) return end(event.error(), *data);
+  end(read_rejection_(event.private_data));
+}
+
+void Connection::on_device_event(const verbs::DeviceEvent& event) {
+  if (state() == kEnded || mailbox_ == nullptr) return;
+  const bool is_ours =
+      event.element == id_.queue_pair() || event.element == mailbox_->queue().get();
+  switch (event.type) {
+    case IBV_EVENT_COMM_EST:
+      // Data has overtaken the handshake's last message, which may have been lost.
+      if (is_ours && state() == kAccepting) rdma_notify(id_.get(), event.type);
+      return;
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_CQ_ERR:
+      if (is_ours) end(verbs::device_error(event.type));
+      return;
+    case IBV_EVENT_DEVICE_FATAL:
+      return end(verbs::device_error(event.type));
+    default:
+      return;
+  }
+}
+
+void Connection::end(Error cause) { end(cause, {}); }
+
+void Connection::end(Error cause, Bytes rejection) {
+  const auto lock = thread_.lock();
+  if (state() == kEnded) return;
+  const fi_weft_error code = cause.code();
+  const bool is_orderly = code == FI_WEFT_E_DISCONNECTED || code == FI_WEFT_E_PEER_CLOSED ||
+                          code == FI_WEFT_E_REJECTED || code == FI_WEFT_E_FLUSHED;
+  WEFT_LOG(is_orderly ? FI_LOG_INFO : FI_LOG_WARN, "the connection with %s ends: %s",
+           peer_.text().c_str(), cause.sentence().c_str());
+  cause_ = cause;
+  enter(kEnded);
+  if (mailbox_ == nullptr) return;
+  id_.disconnect();
+  // The mail goes first, so that whoever has read the event finds the operations ended.
+  mailbox_->send_mail();
+  if (!was_connected_ || is_device_lost(cause)) events_->post_error(source_, cause, 0, rejection);
+  if (was_connected_) events_->post_connection(FI_SHUTDOWN, source_);
+}
+
+void Connection::release() {
+  const auto lock = thread_.lock();
+  mailbox_ = nullptr;
+  // The id of a connection stays, so that the kernel goes on telling the peer of its end.
+  if (!was_connected_) return id_.reset();
+  if (id_.queue_pair() != nullptr) rdma_destroy_qp(id_.get());
+}
+
+}  // namespace weft::direct

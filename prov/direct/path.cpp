@@ -1,0 +1,262 @@
+#include "direct/path.hpp"
+
+#include <sched.h>
+
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "verbs/faults.hpp"
+
+namespace weft::direct {
+namespace {
+
+constexpr int kPollBatch = 16;
+/// A device flushes a queue pair within moments, or never.
+constexpr Milliseconds kFlushTime = 1000;
+/// Another thread may take the event that a closing endpoint sleeps for.
+constexpr Milliseconds kLongestSleep = 20;
+constexpr Milliseconds kWarningInterval = 10'000;
+/// After this long, a peer that takes no inject may itself be waiting for us to take its own.
+constexpr Milliseconds kStandoffTime = 1000;
+constexpr size_t kSinkSize = size_t{64} << 10;
+
+Result<> check_limit(const char* name, size_t asked, size_t limit) {
+  if (asked <= limit) return {};
+  return invalid("%s is %zu, and the device's limit is %zu", name, asked, limit);
+}
+
+size_t depth_of(size_t asked, const verbs::Port& port) {
+  return asked != 0 ? asked : std::min(kDefaultQueueSize, queue_limit(port));
+}
+
+uint32_t pieces_of(size_t asked) {
+  return static_cast<uint32_t>(std::clamp<size_t>(asked, 1, kIovLimit));
+}
+
+}  // namespace
+
+Path::Path(Domain& domain, const SendQueue::Limits& limits, size_t receive_depth,
+           const Bindings& bindings, Connection& connection)
+    : receives_(receive_depth, bindings),
+      sends_(limits, bindings),
+      domain_(domain),
+      bindings_(bindings),
+      connection_(connection),
+      sinks_(domain.protection(), kSinkSize) {}
+
+Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
+                                         const Bindings& bindings, Connection& connection) {
+  const verbs::Port& port = domain.port();
+  const SendQueue::Limits limits = {depth_of(info.tx_attr->size, port), info.tx_attr->inject_size,
+                                    info.ep_attr->max_msg_size};
+  const size_t receive_depth = depth_of(info.rx_attr->size, port);
+  WEFT_TRY(check_limit("tx_attr->size", limits.depth, queue_limit(port)));
+  WEFT_TRY(check_limit("rx_attr->size", receive_depth, queue_limit(port)));
+  WEFT_TRY(check_limit("inject_size", limits.inline_size, inject_limit(port)));
+  WEFT_TRY(check_limit("max_msg_size", limits.message_size, message_limit(port)));
+  WEFT_TRY(check_limit("rma_iov_limit", info.tx_attr->rma_iov_limit, kRmaIovLimit));
+
+  std::unique_ptr<Path> path(new Path(domain, limits, receive_depth, bindings, connection));
+  WEFT_TRY(path->events_.open(port.context, limits.depth + 1 + receive_depth));
+  WEFT_TRY(bindings.attach(domain, *path));
+  const ibv_qp_init_attr attributes = {
+      .send_cq = path->events_.queue().get(),
+      .recv_cq = path->events_.queue().get(),
+      .cap = {.max_send_wr = static_cast<uint32_t>(limits.depth + 1),
+              .max_recv_wr = static_cast<uint32_t>(receive_depth),
+              .max_send_sge = pieces_of(info.tx_attr->iov_limit),
+              .max_recv_sge = pieces_of(info.rx_attr->iov_limit),
+              .max_inline_data = static_cast<uint32_t>(limits.inline_size)},
+      .qp_type = IBV_QPT_RC,
+  };
+  const Result<ibv_qp*> queue_pair = connection.enable(attributes, *bindings.events, path->events_);
+  if (!queue_pair) {
+    bindings.detach(domain, *path);
+    return fail(queue_pair.error());
+  }
+  path->queue_pair_ = *queue_pair;
+  path->receives_.open(*queue_pair);
+  return path;
+}
+
+Path::~Path() {
+  if (queue_pair_ == nullptr) return;
+  connection_.release();
+  bindings_.detach(domain_, *this);
+}
+
+Result<> Path::open_for_sending() {
+  switch (connection_.state()) {
+    case Connection::State::kConnected:
+      if (closing_) return refuse(FI_ENOTCONN, "the endpoint is shutting down");
+      sends_.open(queue_pair_);
+      return {};
+    case Connection::State::kConnecting:
+    case Connection::State::kAccepting:
+      return would_block();
+    case Connection::State::kEnded:
+      return refuse(FI_ENOTCONN, "%s", connection_.cause().sentence().c_str());
+    default:
+      return refuse(FI_ENOTCONN, "the endpoint isn't connected");
+  }
+}
+
+Result<> Path::send(const Transfer& transfer) {
+  if (sends_.is_full() || events_.has_mail()) progress();
+  if (!sends_.is_open()) WEFT_TRY(open_for_sending());
+  if (sends_.is_full()) return would_block();
+  const bool may_wait = WEFT_TRY(sends_.append(transfer));
+  if (!may_wait) post_chain();
+  return {};
+}
+
+Result<> Path::receive(const Transfer& transfer) {
+  if (receives_.is_full() || events_.has_mail()) progress();
+  if (ended_) {
+    // An application that reposts can't know that the peer has just left, so this is no refusal.
+    Pending{transfer.context, transfer.flags, transfer.counter}.fail(bindings_.receive_queue.get(),
+                                                                     leftover_error());
+    return {};
+  }
+  if (receives_.is_full()) return would_block();
+  return receives_.post(transfer);
+}
+
+void Path::post_chain() {
+  if (const int status = sends_.post_chain(); status != 0) on_refused_send(status);
+}
+
+// The call has been accepted, and what follows it must not arrive without it.
+void Path::on_refused_send(int status) noexcept {
+  const Error error = call_failed(FI_WEFT_E_POST_SEND, std::abs(status)).error();
+  sends_.withdraw(error);
+  end(error);
+}
+
+void Path::on_refused_receive(int status) noexcept {
+  receives_.withdraw(call_failed(FI_WEFT_E_POST_RECV, std::abs(status)).error());
+}
+
+[[gnu::always_inline]] inline Error Path::poll() {
+  ibv_wc completions[kPollBatch];
+  Error first;
+  for (int count = kPollBatch; count == kPollBatch;) {
+    count = events_.queue().poll(completions, kPollBatch);
+    if (count < 0) [[unlikely]]
+      return call_failed(FI_WEFT_E_POLL_CQ, EIO).error();
+    for (const ibv_wc& completion : std::span(completions, static_cast<size_t>(count))) {
+      if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
+        const Error error = on_failure(completion);
+        if (!first) first = error;
+      } else if (completion.wr_id == kReceiveId) {
+        receives_.on_message(completion);
+      } else {
+        sends_.retire_before(completion.wr_id);
+      }
+    }
+  }
+  return first;
+}
+
+Error Path::on_failure(const ibv_wc& completion) {
+  const Error error = verbs::completion_error(completion);
+  if (completion.wr_id == kReceiveId) {
+    receives_.on_failure(error);
+  } else {
+    sends_.on_failure(completion.wr_id, error);
+  }
+  return error;
+}
+
+void Path::progress() noexcept {
+  if (events_.has_mail() || sends_.has_chain()) [[unlikely]] {
+    attend();
+    if (ended_) return;
+  }
+  if (const Error error = poll()) [[unlikely]]
+    end(error);
+}
+
+// The only mail is the connection's end. It is never taken, and so keeps progress() off the CQ.
+void Path::attend() noexcept {
+  if (sends_.has_chain()) post_chain();
+  if (events_.has_mail()) end({});
+}
+
+bool Path::arm() noexcept {
+  if (const Result<> armed = events_.arm(); !armed) end(armed.error());
+  progress();
+  return true;
+}
+
+Error Path::leftover_error() const {
+  return is_device_lost(connection_.cause()) ? connection_.cause() : Error(FI_WEFT_E_FLUSHED);
+}
+
+void Path::end(Error cause) noexcept {
+  if (ended_) return;
+  ended_ = true;
+  if (sends_.has_chain()) post_chain();
+  connection_.end(cause);
+  sends_.close();
+  receives_.close();
+
+  // What succeeded before the end is still in the CQ, and the rest follows as flushed.
+  const bool flushes = !is_device_lost(connection_.cause());
+  if (flushes) {
+    // Soft-RoCE leaves a receive that was posted in the error state until it enters that again.
+    ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
+    ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);
+    sends_.post_marker();
+  }
+  for (const Milliseconds deadline = now() + kFlushTime;; sched_yield()) {
+    const bool lost = is_device_lost(poll()) || !flushes;
+    if (lost || (receives_.is_empty() && !sends_.awaits_completion()) || now() >= deadline) break;
+  }
+  connection_.release();
+  sends_.fail_all(leftover_error());
+  receives_.fail_all(leftover_error());
+}
+
+void Path::silence() {
+  sends_.silence();
+  receives_.silence();
+}
+
+void Path::shut_down(Domain::Guard& guard) {
+  progress();
+  closing_ = true;
+  sends_.close();
+  if (sends_.holds_inject()) deliver_injects(guard);
+  end(Error(FI_WEFT_E_PEER_CLOSED));
+}
+
+void Path::deliver_injects(Domain::Guard& guard) {
+  if (!check_status(FI_WEFT_E_POST_SEND, sends_.post_marker())) return;
+  const Milliseconds start = now();
+  for (Milliseconds next_warning = kWarningInterval; arm() && sends_.holds_inject();) {
+    const Milliseconds waited = now() - start;
+    if (waited >= domain_.settings().linger) {
+      return WEFT_WARN("%s has not taken every injected message within FI_WEFT_LINGER",
+                       connection_.peer_address().text().c_str());
+    }
+    if (waited >= next_warning) {
+      WEFT_WARN("still waiting for %s to take injected messages; FI_WEFT_LINGER sets a bound",
+                connection_.peer_address().text().c_str());
+      next_warning += kWarningInterval;
+    }
+    if (waited >= kStandoffTime) discard_arrivals();
+    const std::array<int, 2> wakers = descriptors();
+    guard.unlock();
+    wait_until_readable(wakers, kLongestSleep);
+    guard.lock();
+  }
+}
+
+void Path::discard_arrivals() {
+  if (!receives_.is_empty()) return;
+  if (sink_ == nullptr && sinks_.grow(1)) sink_ = sinks_.take();
+  if (sink_ == nullptr) return;
+  (void)receives_.post_sink({reinterpret_cast<uintptr_t>(sink_->bytes), kSinkSize, sink_->key});
+}
+
+}  // namespace weft::direct

@@ -1,0 +1,32 @@
+#include "verbs/path_events.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+namespace weft::verbs {
+
+Result<> PathEvents::open(ibv_context* context, size_t depth) {
+  signal_ = WEFT_TRY(Signal::open());
+  queue_ = WEFT_TRY(CompletionQueue::create(context, static_cast<int>(depth)));
+  return {};
+}
+
+void PathEvents::send_mail() {
+  mail_.store(true, std::memory_order_release);
+  signal_.raise();
+}
+
+Result<> PathEvents::arm() {
+  signal_.clear();
+  if (lost_) return {};
+  const Result<> armed = queue_.arm();
+  if (!armed) {
+    // An unplugged device's channel is readable for ever. Closing it takes it out of every epoll
+    // set, and putting another file in its place keeps the number ours.
+    dup3(signal_.descriptor(), queue_.descriptor(), O_CLOEXEC);
+    lost_ = true;
+  }
+  return armed;
+}
+
+}  // namespace weft::verbs
