@@ -327,6 +327,7 @@ static void counters_count_only_when_asked(void** state) {
                                             .recv_doorbells = 1,
                                             .completions = 2,
                                             .wire_bytes = 60,
+                                            .queue_pairs = 2,
                                             .registered_bytes = 2 * BUFFER_SIZE};
   const struct softnic_counters actual = counters();
   assert_memory_equal(&actual, &expected, sizeof expected);

@@ -244,6 +244,40 @@ static void kills_in_mid_send_lose_no_shared_receive_and_leave_no_lock_held(void
   }
 }
 
+static void write_until_refused(struct rig* rig) {
+  find_route(rig);
+  assert_ok(rdma_connect(rig->a.id, &rig->parameters));
+  struct ibv_mr region;
+  const struct event reply = expect_event(rig->a.events, RDMA_CM_EVENT_ESTABLISHED);
+  memcpy(&region, reply.data, sizeof region);
+  const struct end target = {.mr = &region, .buffer = region.addr};
+  struct ibv_sge sge = slice(&rig->a, 0, BUFFER_SIZE);
+  memset(rig->a.buffer, 1, BUFFER_SIZE);
+  for (int writes = 0;; ++writes) {
+    post(&rig->a, request(IBV_WR_RDMA_WRITE, 0, &sge, &target));
+    if (next_completion(rig->a.cq).status != IBV_WC_SUCCESS) return;
+    if (writes == 0) tell("", 1);
+  }
+}
+
+static void no_write_lands_once_its_region_or_queue_pair_is_closed(void** state) {
+  struct rig* rig = *state;
+  start_listening(rig);
+  for (int round = 0; round < 10; ++round) {
+    const struct child child = spawn(rig, write_until_refused);
+    take_request(rig);
+    struct ibv_mr* mr = ibv_reg_mr(rig->pd, rig->b.buffer, BUFFER_SIZE, ALL_ACCESS);
+    assert_ok(rdma_accept(rig->b.id, &(struct rdma_conn_param){mr, sizeof *mr}));
+    hear(child, &(char){0}, 1);
+    assert_ok(round % 2 ? ibv_dereg_mr(mr) : move_to(rig->b.id->qp, IBV_QPS_ERR));
+    rig->b.buffer[BUFFER_SIZE - 1] = 0;
+    assert_ok(status_of(child));
+    assert_int_equal(rig->b.buffer[BUFFER_SIZE - 1], 0);
+    if (round % 2 == 0) assert_ok(ibv_dereg_mr(mr));
+    drop_id(&rig->b);
+  }
+}
+
 static void call_and_leave_an_heir(struct rig* rig) {
   call(rig);
   const pid_t heir = fork();
@@ -418,6 +452,7 @@ int main(int argc, char** argv) {
       TEST(killing_a_listener_rejects_its_callers_and_frees_its_port),
       TEST(a_kill_fails_a_queue_pair_that_has_no_cm_to_tell_it),
       TEST(kills_in_mid_send_lose_no_shared_receive_and_leave_no_lock_held),
+      TEST(no_write_lands_once_its_region_or_queue_pair_is_closed),
       TEST(a_forked_child_neither_harms_its_parent_nor_hides_its_death),
       CONNECTED_TEST(an_unrelated_job_disturbs_nothing),
       TEST(a_newcomers_first_datagram_reaches_every_member),

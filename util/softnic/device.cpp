@@ -13,6 +13,7 @@
 #include "faults.hpp"
 #include "qp.hpp"
 #include "receive.hpp"
+#include "visit.hpp"
 
 namespace softnic {
 namespace {
@@ -73,6 +74,7 @@ void Device::after_fork_in_child() {
     device->any_stalled_ = false;
     device->fabric_.abandon();
   }
+  counters.queue_pairs = 0;
   counters.registered_bytes = 0;
   Context::unshare_all();
   for (Monitor* monitor : {&leaf(), &control()}) {
@@ -202,6 +204,12 @@ void Device::handle(const PeerRef& peer, const Message& message) {
 }
 
 void Device::handle_death(const PeerRef& peer) {
+  {
+    const Visit visit(*this);
+    for (Transfer& each : arena().transfers) {
+      if (each.requester == peer->pid) each = {};
+    }
+  }
   const Arena* theirs = peer->arena;
   if (theirs != nullptr && !theirs->exited) {
     for (const auto& [offset, cq] : cqs) cq->recover();

@@ -91,9 +91,10 @@ Microseconds random_delay(Microseconds longest) {
 }
 
 void read_counters(softnic_counters* out) {
-  *out = {counters.sends,          counters.send_doorbells, counters.receives,
-          counters.recv_doorbells, counters.completions,    counters.wire_bytes,
-          counters.registrations,  counters.faults,         counters.registered_bytes};
+  *out = {counters.sends,           counters.send_doorbells, counters.receives,
+          counters.recv_doorbells,  counters.completions,    counters.wire_bytes,
+          counters.registrations,   counters.faults,         counters.queue_pairs,
+          counters.registered_bytes};
 }
 
 void reset_counters() {

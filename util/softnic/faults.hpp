@@ -49,7 +49,7 @@ inline int injected_failure(const char* verb) {
 
 struct Counters {
   Relaxed<uint64_t> sends, send_doorbells, receives, recv_doorbells, completions, wire_bytes;
-  Relaxed<uint64_t> registrations, faults, registered_bytes;
+  Relaxed<uint64_t> registrations, faults, queue_pairs, registered_bytes;
 };
 inline constinit Counters counters;
 

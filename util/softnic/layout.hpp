@@ -15,7 +15,7 @@
 
 namespace softnic {
 
-inline constexpr uint32_t kLayoutVersion = 2;  // Processes with different layouts never meet.
+inline constexpr uint32_t kLayoutVersion = 3;  // Processes with different layouts never meet.
 inline constexpr size_t kCacheLine = 64;
 
 // A queue pair's number is its process's node number, then its slot in that process.
@@ -187,6 +187,13 @@ struct Journal {
   Position tail;
 };
 
+/// A long one-sided copy. It runs without the arena's lock, so as not to hold up other traffic.
+struct Transfer {
+  pid_t requester;  // Zero while the entry is free.
+  uint32_t key;
+  uint32_t qp_number;
+};
+
 /// The start of a process's shared memory. Rings are allocated after it.
 struct Arena {
   /// Held by whoever acts as this process's NIC, so that nothing they use can change or go away.
@@ -195,6 +202,7 @@ struct Arena {
 
   alignas(kCacheLine) Relaxed<bool> port_down;
   Relaxed<bool> exited;  // By exit(), rather than by a signal.
+  alignas(kCacheLine) std::array<Transfer, 16> transfers;
   uint32_t attachment_count;
   std::array<Attachment, kMaxAttachments> attachments;
   std::array<SharedQp, kQpSlots> qps;

@@ -16,15 +16,16 @@ constexpr unsigned kSpins = 2000;  // A few microseconds: enough for any small m
 constexpr unsigned kYields = 50;   // Then the holder is copying a lot, or not running.
 constexpr timespec kNap{.tv_nsec = 50'000};
 
-/// Unlike kill(pid, 0), this counts a zombie as dead: its parent may be the one who waits.
+}  // namespace
+
+void nap() { syscall(SYS_nanosleep, &kNap, nullptr); }
+
 bool is_dead(pid_t process) {
   char byte = 0;
   const iovec local{&byte, 1};
   const iovec remote{nullptr, 1};
   return process_vm_readv(process, &local, 1, &remote, 1, 0) < 0 && errno == ESRCH;
 }
-
-}  // namespace
 
 bool Lock::contend() {
   for (uint64_t attempt = 0;; ++attempt) {
@@ -35,7 +36,7 @@ bool Lock::contend() {
         return holder != 0;
       }
     } else if (napping) {
-      syscall(SYS_nanosleep, &kNap, nullptr);  // Not a cancellation point.
+      nap();
     } else if (attempt > kSpins) {
       sched_yield();
     }

@@ -10,6 +10,12 @@ namespace softnic {
 /// The caller's process id, kept current across fork().
 inline pid_t this_process = 0;
 
+/// Unlike kill(pid, 0), this counts a zombie as dead: its parent may be the one who asks.
+bool is_dead(pid_t process);
+
+/// Sleeps for some tens of microseconds. It is no cancellation point, so locks may be held.
+void nap();
+
 /// A robust pthread mutex would do, but costs more than all the rest of a send.
 class Lock {
  public:

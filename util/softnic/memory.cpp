@@ -125,10 +125,11 @@ SOFTNIC_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
     Device& device = region->device;
     if (device.inherited()) return;
     {
-      const Visit visit(device);  // Waits out any transfer that is using the key.
+      Visit visit(device);
       SharedRegion& shared = device.arena().regions[mr->lkey % kRegionSlots];
       shared.key = 0;
       shared.pd = 0;
+      visit.await_transfers(&Transfer::key, mr->lkey);
     }
     device.settle();
     device.retired_keys.push_back(mr->lkey);

@@ -101,6 +101,7 @@ Qp::Qp(ibv_pd* protection, const ibv_qp_init_attr& init)
       signal_all_(init.sq_sig_all != 0) {
   if (srq == nullptr) receives_.emplace(device_, *pd, init.cap.max_recv_wr, init.cap.max_recv_sge);
   device_.qps[qp_num] = this;
+  counters.queue_pairs = device_.qps.size();
   shared_.send_queue.depth = init.cap.max_send_wr;
   shared_.send_queue.max_sge = init.cap.max_send_sge;
   const Visit visit(device_);
@@ -119,6 +120,7 @@ void Qp::retire() {
   }
   reset();
   device_.qps.erase(qp_num);
+  counters.queue_pairs = device_.qps.size();
 }
 
 void Qp::check(const ibv_qp_attr& wanted, int mask) const {
@@ -189,9 +191,10 @@ void Qp::query(ibv_qp_attr& attributes, ibv_qp_init_attr& init) {
 
 void Qp::reset() {
   {
-    const Visit visit(device_);
+    Visit visit(device_);
     shared_.state = IBV_QPS_RESET;
     shared_.remote_number = 0;
+    visit.await_transfers(&Transfer::qp_number, qp_num);
   }
   // Completions stay in their CQs, but no longer free slots.
   send_cq_->settle(arena_.offset_of(&shared_.send_queue));
@@ -213,8 +216,9 @@ void Qp::reset() {
 void Qp::enter_error() {
   if (std::exchange(flushed_, true)) return;
   {
-    const Visit visit(device_);
+    Visit visit(device_);
     shared_.state = IBV_QPS_ERR;
+    visit.await_transfers(&Transfer::qp_number, qp_num);
   }
   flush_sends();
   if (srq == nullptr) return flush_receives();

@@ -148,6 +148,7 @@ void set_cm_drop(string_view text) {
 void apply(string_view name, string_view value) {
   const auto* number = std::ranges::find(kNumbers, name, &NumberSetting::name);
   if (number != kNumbers.end()) {
+    const std::lock_guard lock(control());  // Orders what the caller did before any retry.
     number->value = parse_number(value, 0, number->maximum);
   } else if (name == "seed") {
     seed_faults(parse_number(value));

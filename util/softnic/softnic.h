@@ -20,6 +20,7 @@ struct softnic_counters {
   uint64_t wire_bytes;       /* Payload of the requests counted in `sends`. */
   uint64_t registrations;    /* Memory regions registered. */
   uint64_t faults;           /* Calls failed, links broken and events dropped. Always counted. */
+  uint64_t queue_pairs;      /* Alive now. Always counted, never reset. */
   uint64_t registered_bytes; /* Registered now, in whole pages. Always counted, never reset. */
 };
 

@@ -14,6 +14,8 @@ using Buffers = std::span<const iovec>;
 
 constexpr uint32_t kOwnQkey = 1U << 31;  // In a request, stands for the queue pair's own.
 
+constexpr uint64_t kLongTransfer = 16 * 1024;  // A couple of microseconds.
+
 bool is_solicited(const ibv_send_wr& wr) { return (wr.send_flags & IBV_SEND_SOLICITED) != 0; }
 
 bool can_receive(const SharedQp& qp) {
@@ -198,9 +200,10 @@ ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv
     return IBV_WC_REM_INV_REQ_ERR;
   }
   Arena& remote = visit.arena();
-  if (immediate && remote.at<ReceiveQueue>(responder.receive_queue).next() == nullptr) {
-    return kNotReady;
-  }
+  const auto lacks_receive = [&] {
+    return !remote.at<ReceiveQueue>(responder.receive_queue).next();
+  };
+  if (immediate && lacks_receive()) return kNotReady;
 
   if (length != 0) {  // An empty request names no memory, so its key is not checked.
     const iovec target{remote.translate(key, responder.pd, access, iova, length), length};
@@ -209,13 +212,20 @@ ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv
       return IBV_WC_REM_ACCESS_ERR;
     }
     land_overlapping(visit, responder, target, staged_);
-    const ibv_wc_status status = atomic ? apply_atomic(visit.pid(), wr, target, buffers)
-                                        : copy(reads ? process_vm_readv : process_vm_writev,
-                                               visit.pid(), buffers, {&target, 1}, length);
+    const auto carry_out = [&] {
+      if (atomic) return apply_atomic(visit.pid(), wr, target, buffers);
+      return copy(reads ? process_vm_readv : process_vm_writev, visit.pid(), buffers, {&target, 1},
+                  length);
+    };
+    const ibv_wc_status status =
+        length < kLongTransfer ? carry_out() : visit.transfer(key, responder.number, carry_out);
+    if (!can_receive(responder) || responder.number == 0) return kGone;
     if (status == IBV_WC_REM_OP_ERR) visit.fail(responder, IBV_EVENT_QP_FATAL);
     if (status != IBV_WC_SUCCESS) return status;
   }
-  if (immediate) visit.complete_receive(responder, describe(wr, length, qp_num), is_solicited(wr));
+  if (!immediate) return IBV_WC_SUCCESS;
+  if (lacks_receive()) return kNotReady;  // Another queue pair took it during a long transfer.
+  visit.complete_receive(responder, describe(wr, length, qp_num), is_solicited(wr));
   return IBV_WC_SUCCESS;
 }
 

@@ -39,6 +39,16 @@ void Visit::complete_receive(const SharedQp& qp, ibv_wc wc, bool solicited) {
   publish_receive(cq, *record, queue, solicited);
 }
 
+void Visit::await_transfers(uint32_t Transfer::* field, uint32_t value) {
+  for (Transfer& each : arena_.transfers) {
+    while (each.requester != 0 && each.*field == value && !is_dead(each.requester)) {
+      arena_.lock.unlock();
+      nap();
+      enter();
+    }
+  }
+}
+
 void Visit::fail(SharedQp& qp, ibv_event_type event) {
   qp.state = IBV_QPS_ERR;
   device_.fabric().send(host_,

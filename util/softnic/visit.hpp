@@ -1,6 +1,8 @@
 // A spell as some process's NIC: holds its arena's lock, and writes its completions.
 #pragma once
 
+#include <algorithm>
+
 #include "device.hpp"
 #include "layout.hpp"
 
@@ -16,9 +18,7 @@ inline constexpr auto kUndefinedOpcode = static_cast<ibv_wc_opcode>(0x7f);
 class Visit {
  public:
   Visit(Device& device, Peer& host, Arena& arena) : device_(device), host_(host), arena_(arena) {
-    if (arena.lock.lock()) [[unlikely]] {
-      finish_journal(arena);
-    }
+    enter();
   }
   /// To this process itself.
   explicit Visit(Device& device) : Visit(device, device.fabric().self(), device.arena()) {}
@@ -92,6 +92,23 @@ class Visit {
     fired_ = arena_.offset_of(&cq);
   }
 
+  /// Runs `copy` with the lock released. Its region and queue pair may be closed meanwhile, but
+  /// whoever does that waits for it with await_transfers().
+  template <class Copy>
+  ibv_wc_status transfer(uint32_t key, uint32_t qp_number, const Copy& copy) {
+    Transfer* entry = std::ranges::find(arena_.transfers, 0, &Transfer::requester);
+    if (entry == arena_.transfers.end()) return copy();
+    *entry = {this_process, key, qp_number};
+    arena_.lock.unlock();
+    const ibv_wc_status status = copy();
+    enter();
+    *entry = {};
+    return status;
+  }
+
+  /// Returns once no transfer has this key, or queue pair number.
+  void await_transfers(uint32_t Transfer::* field, uint32_t value);
+
   /// Puts one of the host's queue pairs in error. The host flushes it and raises `event`.
   void fail(SharedQp& qp, ibv_event_type event);
 
@@ -100,6 +117,10 @@ class Visit {
   [[gnu::cold]] static void finish_journal(Arena& arena);
   [[gnu::cold]] static bool make_room(Device& device, Peer& host, Arena& arena, SharedCq& cq);
   [[gnu::cold]] static void announce(Device& device, Peer& host, Offset cq);
+
+  void enter() {
+    if (arena_.lock.lock()) finish_journal(arena_);
+  }
 
   void check_limit(ReceiveQueue& queue) {
     if (queue.posted.load(std::memory_order_acquire) - queue.consumed >= queue.limit) return;
