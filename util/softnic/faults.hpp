@@ -17,7 +17,10 @@ struct Countdown {
   int64_t last = 0;
   int64_t seen = 0;
 
-  bool strikes() { return ++seen >= first && seen <= last; }
+  bool strikes() {
+    ++seen;
+    return seen >= first && seen <= last;
+  }
   bool spent() const { return seen >= last; }
 };
 
