@@ -1,6 +1,6 @@
 ACLOCAL_AMFLAGS = -I m4
 
-AM_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/include -I$(srcdir)/prov \
+AM_CPPFLAGS = -D_GNU_SOURCE -DBOOST_DISABLE_ASSERTS -I$(srcdir)/include -I$(srcdir)/prov \
   $(FABRIC_CFLAGS) $(VERBS_CFLAGS) $(RDMACM_CFLAGS)
 AM_CFLAGS = -std=gnu17 -pthread $(WARNING_FLAGS) $(SANITIZER_FLAGS)
 AM_CXXFLAGS = -pthread -fvisibility=hidden -fvisibility-inlines-hidden \

@@ -5,6 +5,7 @@
 #include "abi/objects.hpp"
 #include "endpoint/datagram_endpoint.hpp"
 #include "endpoint/direct_endpoint.hpp"
+#include "endpoint/engine_endpoints.hpp"
 #include "endpoint/shared_context.hpp"
 
 namespace weft::abi {
@@ -33,11 +34,11 @@ Result<> check(const Domain& domain, const fi_info& info) {
 Factory factory_for(const fi_ep_attr& attributes) {
   switch (attributes.type) {
     case FI_EP_RDM:
-      return nullptr;
+      return open_rdm_endpoint;
     case FI_EP_DGRAM:
       return open_datagram_endpoint;
     case FI_EP_MSG:
-      if (attributes.protocol == FI_WEFT_PROTO_ENGINE) return nullptr;
+      if (attributes.protocol == FI_WEFT_PROTO_ENGINE) return open_connected_endpoint;
       return open_direct_endpoint;
     default:
       return nullptr;
@@ -45,13 +46,13 @@ Factory factory_for(const fi_ep_attr& attributes) {
 }
 
 Factory scalable_factory_for(const fi_ep_attr& attributes) {
-  if (attributes.type == FI_EP_RDM) return nullptr;
+  if (attributes.type == FI_EP_RDM) return open_scalable_endpoint;
   return nullptr;
 }
 
 SharedReceive::PathFactory shared_factory_for(const fi_ep_attr& attributes) {
   if (attributes.type == FI_EP_DGRAM) return open_shared_datagram_receiver;
-  return nullptr;
+  return open_shared_engine;
 }
 
 int open_with(Factory (*choose)(const fi_ep_attr&), fid_domain* handle, const fi_info* info,

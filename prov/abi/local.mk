@@ -9,6 +9,7 @@ prov_libweft_fi_la_SOURCES += prov/abi/direct_calls.cpp
 prov_libweft_fi_la_SOURCES += prov/abi/domain.cpp
 prov_libweft_fi_la_SOURCES += prov/abi/endpoint.cpp prov/abi/endpoint.hpp
 prov_libweft_fi_la_SOURCES += prov/abi/endpoint_kinds.cpp
+prov_libweft_fi_la_SOURCES += prov/abi/engine_calls.cpp
 prov_libweft_fi_la_SOURCES += prov/abi/event_queue.cpp
 prov_libweft_fi_la_SOURCES += prov/abi/fabric.cpp prov/abi/fabric.hpp
 prov_libweft_fi_la_SOURCES += prov/abi/fast_calls.hpp

@@ -3,6 +3,7 @@
 #include "abi/fabric.hpp"
 #include "base/log.hpp"
 #include "base/settings.hpp"
+#include "endpoint/engine_endpoints.hpp"
 #include "info/getinfo.hpp"
 
 namespace weft::abi {
@@ -26,6 +27,7 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
   provider.fi_version = fi_version();
   provider.getinfo = weft::abi::get_info;
   provider.fabric = weft::abi::open_fabric;
+  provider.cleanup = weft::flush_engine_endpoints;
   weft::Settings::define();
   return &provider;
 }

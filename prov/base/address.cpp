@@ -46,6 +46,14 @@ Address Address::with_port(uint16_t port) const {
   return address;
 }
 
+Address Address::in_zone_of(const Address& local) const {
+  Address address = *this;
+  if (is_link_local() && local.is_link_local()) {
+    address.storage_.v6.sin6_scope_id = local.storage_.v6.sin6_scope_id;
+  }
+  return address;
+}
+
 bool Address::is_wildcard() const {
   return family() == AF_INET ? storage_.v4.sin_addr.s_addr == htonl(INADDR_ANY)
                              : IN6_IS_ADDR_UNSPECIFIED(&storage_.v6.sin6_addr);
@@ -84,6 +92,10 @@ std::string_view identity(const Address& address) {
 }  // namespace
 
 bool Address::operator==(const Address& other) const { return identity(*this) == identity(other); }
+
+std::strong_ordering Address::operator<=>(const Address& other) const {
+  return identity(*this) <=> identity(other);
+}
 
 size_t Address::Hash::operator()(const Address& address) const {
   return std::hash<std::string_view>()(identity(address));

@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -39,6 +40,8 @@ class Address {
   /// In host byte order.
   uint16_t port() const;
   Address with_port(uint16_t port) const;
+  /// If this is link-local, the same with the zone of `local`, which names the link on this host.
+  Address in_zone_of(const Address& local) const;
   bool is_wildcard() const;
   bool is_link_local() const;
 
@@ -52,6 +55,7 @@ class Address {
   /// Compares family, host and port. A link-local zone is only a local name for a link, and so
   /// differs between the two ends' views of one address.
   bool operator==(const Address& other) const;
+  std::strong_ordering operator<=>(const Address& other) const;
 
  private:
   union {

@@ -258,15 +258,20 @@ Result<> give_size(size_t answer, void* value, size_t* length) {
   return {};
 }
 
+Result<size_t> take_size(const void* value, size_t length) {
+  size_t size = 0;
+  if (length != sizeof size) return invalid("the option is a size_t");
+  std::memcpy(&size, value, sizeof size);
+  return size;
+}
+
 Result<> Endpoint::set_option(int name, const void* value, size_t length) {
   if (name == kOptSharedMemoryPermitted) {  // weft uses none, permitted or not.
     if (length != sizeof(bool)) return invalid("FI_OPT_SHARED_MEMORY_PERMITTED is a bool");
     return {};
   }
   if (!is_size_option(name)) return unknown_option();
-  size_t size = 0;
-  if (length != sizeof size) return invalid("option %d is a size_t", name);
-  std::memcpy(&size, value, sizeof size);
+  const size_t size = WEFT_TRY(take_size(value, length));
   if (size > size_limit(*info_, name))
     return invalid("option %d can be at most %zu", name, size_limit(*info_, name));
   size_options_[name - kOptMaxMsgSize] = size;

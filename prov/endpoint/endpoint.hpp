@@ -129,5 +129,7 @@ class Endpoint : public EndpointHandle, public Object {
 
 /// The answer of fi_getopt to an option that is a size_t.
 Result<> give_size(size_t answer, void* value, size_t* length);
+/// The value of fi_setopt for such an option.
+Result<size_t> take_size(const void* value, size_t length);
 
 }  // namespace weft

@@ -1,6 +1,11 @@
+prov_libweft_la_SOURCES += prov/endpoint/connected_endpoint.cpp
 prov_libweft_la_SOURCES += prov/endpoint/connection_request.cpp prov/endpoint/connection_request.hpp
 prov_libweft_la_SOURCES += prov/endpoint/datagram_endpoint.cpp prov/endpoint/datagram_endpoint.hpp
 prov_libweft_la_SOURCES += prov/endpoint/direct_endpoint.cpp prov/endpoint/direct_endpoint.hpp
 prov_libweft_la_SOURCES += prov/endpoint/endpoint.cpp prov/endpoint/endpoint.hpp
+prov_libweft_la_SOURCES += prov/endpoint/engine_endpoints.hpp
+prov_libweft_la_SOURCES += prov/endpoint/listening_endpoint.cpp prov/endpoint/listening_endpoint.hpp
 prov_libweft_la_SOURCES += prov/endpoint/passive_endpoint.cpp prov/endpoint/passive_endpoint.hpp
+prov_libweft_la_SOURCES += prov/endpoint/rdm_endpoint.cpp
+prov_libweft_la_SOURCES += prov/endpoint/scalable_endpoint.cpp
 prov_libweft_la_SOURCES += prov/endpoint/shared_context.cpp prov/endpoint/shared_context.hpp

@@ -27,4 +27,43 @@ Result<std::unique_ptr<Endpoint>> SharedReceive::open(Domain& domain, const fi_r
   return shared;
 }
 
+Result<> SharedReceive::get_option(int name, void* value, size_t* length) const {
+  const size_t* minimum =
+      name == FI_OPT_MIN_MULTI_RECV ? shared_path_->multi_receive_minimum() : nullptr;
+  return minimum != nullptr ? give_size(*minimum, value, length)
+                            : Endpoint::get_option(name, value, length);
+}
+
+Result<> SharedReceive::set_option(int name, const void* value, size_t length) {
+  size_t* minimum = name == FI_OPT_MIN_MULTI_RECV ? shared_path_->multi_receive_minimum() : nullptr;
+  if (minimum == nullptr) return Endpoint::set_option(name, value, length);
+  *minimum = WEFT_TRY(take_size(value, length));
+  return {};
+}
+
+Result<> SharedContexts::bind(const Endpoint& endpoint, ::fid& context) {
+  const auto share = [&]<typename Context>(Ref<Context>& binding, Context& shared) -> Result<> {
+    if (&shared.domain() != &endpoint.domain())
+      return invalid("the shared context belongs to another domain");
+    if (binding) return invalid("a shared context is already bound for that direction");
+    binding = Ref(shared);
+    return {};
+  };
+  if (context.fclass == FI_CLASS_STX_CTX)
+    return share(transmitter_, object_of<SharedTransmit>(context));
+  auto& shared = static_cast<SharedReceive&>(*object_of<EndpointHandle>(context).endpoint);
+  if (shared.info().ep_attr->type != endpoint.info().ep_attr->type) {
+    return invalid("the shared context is of a domain for another type of endpoint");
+  }
+  return share(receiver_, shared);
+}
+
+Result<> SharedContexts::check(const fi_info& info) const {
+  if (info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT && !receiver_) {
+    return refuse(FI_EOPBADSTATE,
+                  "the endpoint asked for a shared receive context, and none is bound");
+  }
+  return {};
+}
+
 }  // namespace weft

@@ -32,6 +32,9 @@ class SharedReceive : public Endpoint {
 
   const std::shared_ptr<DataPath>& shared_path() const { return shared_path_; }
 
+  Result<> get_option(int name, void* value, size_t* length) const override;
+  Result<> set_option(int name, const void* value, size_t length) override;
+
  private:
   SharedReceive(Domain& domain, const fi_info& info, void* context)
       : Endpoint(domain, info, FI_CLASS_SRX_CTX, context) {}
@@ -39,6 +42,23 @@ class SharedReceive : public Endpoint {
   Result<Started> start() override { return Started{shared_path_.get()}; }
 
   std::shared_ptr<DataPath> shared_path_;
+};
+
+/// The shared contexts that an endpoint is bound to.
+class SharedContexts {
+ public:
+  Result<> bind(const Endpoint& endpoint, ::fid& context);
+  /// Refuses an endpoint that asked for a shared receive context, and has none.
+  Result<> check(const fi_info& info) const;
+
+  /// Null unless a receive context is bound.
+  std::shared_ptr<DataPath> receive_path() const {
+    return receiver_ ? receiver_->shared_path() : nullptr;
+  }
+
+ private:
+  Ref<SharedTransmit> transmitter_;
+  Ref<SharedReceive> receiver_;
 };
 
 }  // namespace weft

@@ -1,15 +1,16 @@
 #include "engine/handshake.hpp"
 
 #include <algorithm>
-#include <boost/endian/arithmetic.hpp>
-#include <cstring>
 
 #include "engine/limits.hpp"
+#include "engine/wire.hpp"
 
 namespace weft::engine {
 namespace {
 
 using namespace boost::endian;
+using wire::bytes_of;
+using wire::take;
 
 constexpr std::array<uint8_t, 2> kMagic = {0xF7, 'W'};
 constexpr uint16_t kRmaByMessage = 1;
@@ -47,24 +48,9 @@ struct WireRejection {
 };
 static_assert(sizeof(WireRejection) == 5);
 
-template <typename T>
-Bytes bytes_of(const T& value) {
-  return std::as_bytes(std::span(&value, 1));
-}
-
 size_t concatenate(std::span<std::byte> out, Bytes first, Bytes second) {
   std::ranges::copy(second, std::ranges::copy(first, out.begin()).out);
   return first.size() + second.size();
-}
-
-/// Takes a T off the front.
-template <typename T>
-Result<T> take(Bytes& bytes) {
-  T value;
-  if (bytes.size() < sizeof value) return fail(FI_WEFT_E_MALFORMED);
-  std::memcpy(&value, bytes.data(), sizeof value);
-  bytes = bytes.subspan(sizeof value);
-  return value;
 }
 
 Result<> check_preamble(Bytes bytes, auto last_kind) {

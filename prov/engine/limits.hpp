@@ -17,7 +17,12 @@ inline constexpr size_t kCqDataSize = 4;
 inline constexpr size_t kContextLimit = 64;
 /// What the handshake leaves of rdma_cm's 56 bytes.
 inline constexpr size_t kConnectionDataLimit = 32;
-/// Reported as the size of the queues. They grow past it.
+/// Operations that may wait to start toward one peer. Receives have no limit.
 inline constexpr size_t kQueueSize = 65536;
+
+/// FI_OPT_MIN_MULTI_RECV, until it is set.
+inline constexpr size_t kMultiReceiveMinimum = 64;
+/// A receiver keeps this much of an unmatched message in its record, outside any budget.
+inline constexpr size_t kAlwaysEager = 64;
 
 }  // namespace weft::engine

@@ -74,6 +74,8 @@ class DataPath {
   virtual Result<> atomic(const Transfer& transfer, const AtomicPart& part);
   /// Cancels one operation with this context, if it still can. False if there was none.
   virtual bool cancel(void* context);
+  /// Where FI_OPT_MIN_MULTI_RECV is kept, if the path has multi-receive buffers of its own.
+  virtual size_t* multi_receive_minimum() { return nullptr; }
 
   /// Makes the call that the transfer's kind stands for. `part` is null unless it is an atomic.
   Result<> submit(const Transfer& transfer, const AtomicPart* part) {

@@ -1,0 +1,66 @@
+// Intrusive lists: joining and leaving one never allocates, and so never fails.
+#pragma once
+
+#include <boost/intrusive/list.hpp>
+
+#include "base/pinned.hpp"
+
+namespace weft {
+
+/// A base for each kind of list that an object can be on. It leaves the list when it is destroyed.
+template <typename Tag>
+using Hook =
+    boost::intrusive::list_base_hook<boost::intrusive::tag<Tag>,
+                                     boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+
+template <typename T, typename Tag>
+using List = boost::intrusive::list<T, boost::intrusive::base_hook<Hook<Tag>>,
+                                    boost::intrusive::constant_time_size<false>>;
+
+template <typename Tag>
+bool is_listed(const Hook<Tag>& item) {
+  return item.is_linked();
+}
+
+/// Does nothing if it isn't listed.
+template <typename Tag>
+void unlist(Hook<Tag>& item) {
+  item.unlink();
+}
+
+/// First in, first out, through a pointer that the items have anyway for their Pool.
+template <typename T, T* T::* kNext = &T::next>
+class Fifo : Pinned {
+ public:
+  bool empty() const { return head_ == nullptr; }
+  /// Null if it is empty.
+  T* front() const { return head_; }
+
+  void push(T& item) {
+    item.*kNext = nullptr;
+    *end_ = &item;
+    end_ = &(item.*kNext);
+  }
+
+  T& pop() {
+    T& item = *head_;
+    head_ = item.*kNext;
+    if (head_ == nullptr) end_ = &head_;
+    return item;
+  }
+
+  /// Moves all of `other` to the back of this.
+  void append(Fifo& other) {
+    if (other.empty()) return;
+    *end_ = other.head_;
+    end_ = other.end_;
+    other.head_ = nullptr;
+    other.end_ = &other.head_;
+  }
+
+ private:
+  T* head_ = nullptr;
+  T** end_ = &head_;
+};
+
+}  // namespace weft

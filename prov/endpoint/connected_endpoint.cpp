@@ -1,0 +1,118 @@
+// The MSG endpoint on the engine: a station with one session. The passive endpoint only introduces
+// the two ends. Each has a listener of its own, through which a failed link is replaced.
+#include <algorithm>
+#include <atomic>
+
+#include "endpoint/connection_request.hpp"
+#include "endpoint/engine_endpoints.hpp"
+#include "endpoint/listening_endpoint.hpp"
+
+namespace weft {
+namespace {
+
+/// fi_cm(3) has longer data cut.
+engine::Bytes what_fits(engine::Bytes data) {
+  return data.first(std::min(data.size(), engine::kConnectionDataLimit));
+}
+
+class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserver {
+ public:
+  ConnectedEndpoint(Domain& domain, const fi_info& info, void* context)
+      : SingleEndpoint(domain, info, context) {}
+
+  Result<> take_handle(const fi_info& info) {
+    const auto lock = domain().fabric().events().lock();
+    heritage_ = WEFT_TRY(inherit(domain().fabric(), info));
+    if (!heritage_.id) return {};
+    if (!heritage_.is_request) {
+      const Address address = heritage_.id.local_address();
+      heritage_.id.reset();
+      return set_name(address);
+    }
+    accepted_at_ = heritage_.id.local_address();
+    peer_ = heritage_.id.peer_address().with_port(
+        WEFT_TRY(engine::parse_hello(heritage_.private_data)).port);
+    return switchboard_.bind(accepted_at_.with_port(0));
+  }
+
+  Result<Address> name() override { return accepted_at_ ? accepted_at_ : SingleEndpoint::name(); }
+
+  Result<> set_name(const Address& address) override {
+    if (accepted_at_)
+      return refuse(FI_EOPBADSTATE, "an endpoint for a request has the listener's name");
+    return SingleEndpoint::set_name(address);
+  }
+
+  Result<Address> peer() const override {
+    if (!peer_) return refuse(FI_ENOTCONN, "the endpoint has no peer");
+    return peer_;
+  }
+
+  Result<> connect(const Address& address, engine::Bytes data) override {
+    if (accepted_at_)
+      return refuse(FI_EOPBADSTATE, "an endpoint for a request accepts, and doesn't connect");
+    WEFT_TRY(station_->connect(address, what_fits(data)));
+    peer_ = address;
+    return {};
+  }
+
+  Result<> accept(engine::Bytes data) override {
+    if (!heritage_.id) return refuse(FI_EOPBADSTATE, "the endpoint has no request to accept");
+    const engine::Hello hello = WEFT_TRY(engine::parse_hello(heritage_.private_data));
+    return station_->accept(std::move(heritage_.id), heritage_.parameters, hello, what_fits(data));
+  }
+
+  Result<> shutdown(Domain::Guard& guard) override {
+    if (station_ == nullptr || !peer_ || heritage_.id)
+      return refuse(FI_ENOTCONN, "the endpoint has no connection to shut down");
+    leaving_ = true;
+    station_->hang_up(guard, engine::Station::Parting::kWithErrors, domain().settings().linger);
+    if (shared_.receive_path() == nullptr)
+      station_->engine().inbox().remove_receives(Error(FI_WEFT_E_CANCELED));
+    return {};
+  }
+
+  void finish(Domain::Guard& guard) override {
+    leaving_ = true;
+    SingleEndpoint::finish(guard);
+  }
+
+  Result<> get_option(int name, void* value, size_t* length) const override {
+    if (name == FI_OPT_CM_DATA_SIZE) return give_size(engine::kConnectionDataLimit, value, length);
+    return SingleEndpoint::get_option(name, value, length);
+  }
+
+ private:
+  Result<Started> start() override {
+    if (!bindings_.events) return refuse(FI_ENOEQ, "a MSG endpoint needs an EQ");
+    return start_station(this);
+  }
+
+  void on_connected(engine::Bytes data) override {
+    bindings_.events->post_connection(FI_CONNECTED, fid, data);
+  }
+
+  void on_refused(Error error, engine::Bytes data) override {
+    if (!leaving_) bindings_.events->post_error(fid, error, 0, data);
+  }
+
+  void on_shutdown() override {
+    if (!leaving_) bindings_.events->post_connection(FI_SHUTDOWN, fid);
+  }
+
+  Inheritance heritage_;
+  Address accepted_at_;
+  Address peer_;
+  std::atomic<bool> leaving_ = false;  // The end that hangs up needs no event to tell it so.
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Endpoint>> open_connected_endpoint(Domain& domain, const fi_info& info,
+                                                          void* context) {
+  auto endpoint = std::make_unique<ConnectedEndpoint>(domain, info, context);
+  WEFT_TRY(endpoint->take_handle(info));
+  return endpoint;
+}
+
+}  // namespace weft

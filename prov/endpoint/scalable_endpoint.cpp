@@ -1,0 +1,152 @@
+// The scalable endpoint: one address, and a station for each index, which the transmit and the
+// receive context of that index share.
+#include <algorithm>
+#include <cinttypes>
+
+#include "endpoint/engine_endpoints.hpp"
+#include "endpoint/listening_endpoint.hpp"
+
+namespace weft {
+namespace {
+
+size_t contexts_of(const fi_info& info, uint64_t side) {
+  return std::max<size_t>(side == FI_SEND ? info.ep_attr->tx_ctx_cnt : info.ep_attr->rx_ctx_cnt, 1);
+}
+
+size_t indices_of(const fi_info& info) {
+  return std::max(contexts_of(info, FI_SEND), contexts_of(info, FI_RECV));
+}
+
+/// The endpoint itself moves no data, so its DataPath is the one that refuses everything.
+class ScalableEndpoint final : public ListeningEndpoint, DataPath {
+ public:
+  struct Place {
+    uint64_t open_sides = 0;
+    uint64_t enabled_sides = 0;
+    std::unique_ptr<engine::Station> station;
+  };
+
+  ScalableEndpoint(Domain& domain, const fi_info& info, void* context)
+      : ListeningEndpoint(domain, info, FI_CLASS_SEP, indices_of(info), context),
+        places_(indices_of(info)) {}
+
+  Result<std::unique_ptr<Endpoint>> open_context(uint64_t side, int index, uint64_t wanted,
+                                                 uint64_t op_flags, void* context) override;
+
+  Place& place(uint8_t index) { return places_[index]; }
+
+  Result<engine::Station*> station(uint8_t index) {
+    // A context may be enabled before its endpoint is.
+    if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
+    std::unique_ptr<engine::Station>& station = places_[index].station;
+    if (station == nullptr) station = WEFT_TRY(open_station(nullptr, index));
+    return station.get();
+  }
+
+ private:
+  Result<Started> start() override {
+    if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
+    WEFT_TRY(name());
+    WEFT_TRY(switchboard_.listen());
+    return Started{this};
+  }
+
+  std::vector<Place> places_;
+};
+
+class Context final : public Endpoint {
+ public:
+  Context(ScalableEndpoint& scalable, const fi_info& info, uint64_t side, uint8_t index,
+          void* context)
+      : Endpoint(scalable.domain(), info, side == FI_SEND ? FI_CLASS_TX_CTX : FI_CLASS_RX_CTX,
+                 context),
+        scalable_(scalable),
+        place_(scalable.place(index)),
+        side_(side),
+        index_(index) {
+    place_.open_sides |= side_;
+  }
+  ~Context() override { place_.open_sides &= ~side_; }
+
+  Result<Address> name() override { return scalable_->name(); }
+
+  /// Both sides' operations run on the same sessions, so closing either side ends them. Peers
+  /// start new ones if the other side stays open.
+  void finish(Domain::Guard& guard) override {
+    if (!is_enabled()) return;
+    engine::Station& station = *place_.station;
+    place_.enabled_sides &= ~side_;
+    if (side_ == FI_RECV) station.engine().inbox().remove_receives({});
+    const bool other_stays = place_.enabled_sides != 0;
+    station.hang_up(
+        guard,
+        other_stays ? engine::Station::Parting::kWithErrors : engine::Station::Parting::kSilently,
+        domain().settings().linger);
+    station.detach(side_);
+    if (other_stays) return station.reopen();
+    log_statistics(station);
+    place_.station.reset();
+  }
+
+  Result<> get_option(int name, void* value, size_t* length) const override {
+    if (StationOptions::has(name)) return options_.get(place_.station.get(), name, value, length);
+    return Endpoint::get_option(name, value, length);
+  }
+
+  Result<> set_option(int name, const void* value, size_t length) override {
+    if (StationOptions::has(name)) return options_.set(place_.station.get(), name, value, length);
+    return Endpoint::set_option(name, value, length);
+  }
+
+ private:
+  Result<Started> start() override {
+    engine::Station& station = *WEFT_TRY(scalable_->station(index_));
+    WEFT_TRY(station.attach(bindings_, side_));
+    options_.apply(station);
+    place_.enabled_sides |= side_;
+    return Started{&station, PathKind::kEngine};
+  }
+
+  Ref<ScalableEndpoint> scalable_;
+  ScalableEndpoint::Place& place_;
+  uint64_t side_;
+  uint8_t index_;
+  StationOptions options_;
+};
+
+Result<std::unique_ptr<Endpoint>> ScalableEndpoint::open_context(uint64_t side, int index,
+                                                                 uint64_t wanted, uint64_t op_flags,
+                                                                 void* context) {
+  if (index < 0 || static_cast<size_t>(index) >= contexts_of(info(), side)) {
+    return invalid("context %d is out of range: the endpoint has %zu", index,
+                   contexts_of(info(), side));
+  }
+  if ((places_[index].open_sides & side) != 0)
+    return refuse(FI_EBUSY, "context %d is open already", index);
+  const uint64_t offered = capabilities() | info().tx_attr->caps | info().rx_attr->caps;
+  if (const uint64_t extra = wanted & ~offered)
+    return invalid("the scalable endpoint lacks the capabilities %#" PRIx64, extra);
+
+  constexpr uint64_t kTransmitting = FI_SEND | FI_READ | FI_WRITE;
+  constexpr uint64_t kReceiving = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
+  fi_info own = info();
+  // Naming a direction of this side keeps the other side's from being filled in.
+  const uint64_t directions = side == FI_SEND ? kTransmitting : kReceiving;
+  own.caps = capabilities() & ~((kTransmitting | kReceiving) & ~directions);
+  auto opened = std::make_unique<Context>(*this, own, side, static_cast<uint8_t>(index), context);
+  WEFT_TRY(opened->set_flags(*opened, side | op_flags));
+  return opened;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Endpoint>> open_scalable_endpoint(Domain& domain, const fi_info& info,
+                                                         void* context) {
+  if (indices_of(info) > engine::kContextLimit) {
+    return invalid("a scalable endpoint has at most %zu contexts each way, and shares none",
+                   engine::kContextLimit);
+  }
+  return std::make_unique<ScalableEndpoint>(domain, info, context);
+}
+
+}  // namespace weft

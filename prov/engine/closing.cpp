@@ -1,0 +1,132 @@
+// Hanging up: what a station delivers before it goes, whether it is closed or its process exits.
+#include <unistd.h>
+
+#include <algorithm>
+#include <new>
+
+#include "base/log.hpp"
+#include "engine/station.hpp"
+
+namespace weft::engine {
+namespace {
+
+constexpr Milliseconds kWarningPeriod = 10'000;
+/// A goodbye only spares the peer from finding out, so it isn't worth a long wait.
+constexpr Milliseconds kGoodbyeLimit = 500;
+/// A working device flushes a queue pair at once.
+constexpr Milliseconds kDrainLimit = 2000;
+/// Between looks at the domain's other endpoints, which may be the peers that we wait for.
+constexpr Milliseconds kNap = 1;
+
+/// Never destroyed: static destructors run before libfabric has finished with us.
+struct Registry {
+  std::mutex mutex;
+  List<Station, Open> stations;
+};
+
+Registry& registry() {
+  alignas(Registry) static std::byte storage[sizeof(Registry)];
+  static Registry& instance = *new (storage) Registry;
+  return instance;
+}
+
+/// The thread that holds it may be the one that is exiting, from a signal handler.
+bool comes_free(std::mutex& mutex) {
+  constexpr int kTries = 100;
+  for (int tried = 0; tried < kTries; ++tried) {
+    if (const std::unique_lock lock(mutex, std::try_to_lock); lock) return true;
+    wait_until_readable({}, kNap);
+  }
+  return false;
+}
+
+}  // namespace
+
+void Station::enlist() {
+  process_ = getpid();
+  const std::lock_guard guard(registry().mutex);
+  registry().stations.push_back(*this);
+}
+
+void Station::delist() {
+  const std::lock_guard guard(registry().mutex);
+  unlist<Open>(*this);
+}
+
+void Station::hang_up_all() noexcept {
+  while (comes_free(registry().mutex)) {
+    std::unique_lock lock(registry().mutex);
+    if (registry().stations.empty()) return;
+    Station& station = registry().stations.front();
+    registry().stations.pop_front();
+    lock.unlock();
+
+    Domain& domain = station.engine_->domain();
+    if (station.process_ != getpid() || !comes_free(domain.mutex())) continue;
+    Domain::Guard guard(domain);
+    // The application may have freed their buffers on its way out.
+    station.engine_->inbox().remove_receives({});
+    station.hang_up(guard, Parting::kSilently,
+                    std::min(domain.settings().linger, domain.settings().peer_timeout));
+  }
+}
+
+void Station::stop_accepting() {
+  const auto lock = engine_->domain().fabric().events().lock();
+  accepting = false;
+}
+
+void Station::reopen() {
+  silent_ = hanging_up_ = false;
+  const auto lock = engine_->domain().fabric().events().lock();
+  accepting = !engine_->failure();
+}
+
+void Station::hang_up(Domain::Guard& guard, Parting parting, Milliseconds linger) {
+  hanging_up_ = true;
+  silent_ = parting == Parting::kSilently;
+  stop_accepting();
+  engine_->read_mail();
+
+  for_each_session([](Session& session) { session.drop_unstarted(); });
+  if (!wait_while(guard, [](const Session& session) { return session.is_in_debt(); }, linger)) {
+    WEFT_WARN("closing %s with messages undelivered", switchboard->address().text().c_str());
+  }
+  for_each_session([](Session& session) { session.say_goodbye(); });
+  wait_while(
+      guard, [](const Session& session) { return session.is_saying_goodbye(); }, kGoodbyeLimit);
+
+  // Until a queue pair has drained, the device may be using the application's buffers.
+  const Error canceled(FI_WEFT_E_CANCELED);
+  for_each_session([&](Session& session) { session.end(canceled); });
+  wait_while(guard, [](const Session& session) { return !session.has_ended(); }, kDrainLimit);
+  for_each_session([&](Session& session) { session.abandon(canceled); });
+}
+
+/// False if the time ran out.
+bool Station::wait_while(Domain::Guard& guard, bool (*is_busy)(const Session&),
+                         Milliseconds limit) {
+  const Milliseconds start = now();
+  for (Milliseconds warn_at = start + kWarningPeriod;;) {
+    // Only the completion of a signalled request tells us that those before it have arrived.
+    for_each_session([&](Session& session) {
+      if (is_busy(session)) session.reclaim();
+    });
+    const bool idle = engine_->arm();
+    const auto busy = std::ranges::find_if(sessions_, is_busy);
+    if (busy == sessions_.end()) return true;
+    if (now() - start >= limit) return false;
+    if (now() >= warn_at) {
+      WEFT_WARN("closing waits for %s to take what was sent to it; FI_WEFT_LINGER sets a bound",
+                busy->address().text().c_str());
+      warn_at += kWarningPeriod;
+    }
+
+    engine_->domain().drivers().drive();
+    guard.unlock();
+    if (idle) wait_until_readable(engine_->descriptors(), kNap);
+    guard.lock();
+  }
+}
+
+}  // namespace weft::engine

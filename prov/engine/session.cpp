@@ -1,0 +1,210 @@
+// The life of a session's operations, and its part in closing.
+#include <algorithm>
+
+#include "engine/fast_path.hpp"
+
+namespace weft::engine {
+
+using enum Operation::Origin;
+using Step = Operation::Step;
+
+// A thousand peers should cost well under the buffers that they share.
+static_assert(sizeof(Session) + sizeof(Link) <= 1024);
+
+Session::Session(Station& station, const LineKey& key)
+    : until_signal_(station.engine().signal_period()),
+      engine_(station.engine()),
+      station_(station),
+      address_(key.peer),
+      peer_context_(key.peer_context),
+      is_own_callee_(key.peer_role == Role::kSelfCaller),
+      line_(station, *this, key) {}
+
+void Session::set_source(Source source, fi_addr_t reported, bool plain) {
+  source_ = source;
+  reported_source_ = reported;
+  plain_ = plain && !violated_;
+}
+
+Operation& Session::begin(Operation::Origin origin, Step step) {
+  Operation& operation = engine_.operations().take(origin, step);
+  operation.session = this;
+  operations_.push_back(operation);
+  return operation;
+}
+
+bool Session::submit(Operation& operation) {
+  const uint64_t handle = operation.handle;
+  // Nothing is accepted, with no completion to come, before the device has it.
+  const bool may_wait =
+      operation.is_watched() && (operation.flags & kInjectCall) == 0 && unstarted_ < kQueueSize;
+  const bool held = (operation.flags & FI_MORE) != 0 && queue_pair_ != nullptr &&
+                    unstarted_ + 1 < Transmitter::kChainLimit &&
+                    posted_ + unstarted_ < engine_.link_depth();
+  ++operation.holds;
+  ++unstarted_;
+  queue_.push_back(operation);
+  refused_ = false;
+
+  if (held) {
+    engine_.transmitter().hold_fast_path(true);
+    engine_.schedule(*this);
+  } else {
+    pump();
+  }
+  if (operation.handle != handle) return true;  // It has ended already.
+
+  if (!held && !may_wait && !operation.started && operation.holds == 1) {
+    operation.report = {};
+    dequeue(operation);
+    engine_.schedule(*this);
+    refused_ = true;
+    return false;
+  }
+  const bool has_payload = operation.step != Step::kAtomic && operation.step != Step::kRead;
+  const bool needs_payload = is_listed<Queued>(operation) || operation.step == Step::kOffer;
+  if ((operation.flags & FI_INJECT) != 0 && has_payload && needs_payload) operation.keep_copy();
+  return true;
+}
+
+void Session::reply(Operation& operation, Step step) {
+  operation.step = step;
+  ++operation.holds;
+  replies_.push_back(operation);
+  engine_.schedule(*this);
+}
+
+void Session::dequeue(Operation& operation) {
+  unlist<Queued>(operation);
+  release(operation);
+}
+
+void Session::await(Operation& operation) {
+  operation.awaiting = true;
+  ++operation.holds;
+  ++awaiting_;
+  engine_.want_tick();
+}
+
+void Session::stop_awaiting(Operation& operation) {
+  operation.awaiting = false;
+  --awaiting_;
+  release(operation);
+}
+
+/// It ends as soon as its packets let go of it.
+void Session::abort(Operation& operation, Error error) {
+  if (!operation.error) operation.error = error;
+  ++operation.holds;
+  if (is_listed<Queued>(operation)) dequeue(operation);
+  if (operation.awaiting) stop_awaiting(operation);
+  release(operation);
+}
+
+void Session::release(Operation& operation) {
+  if (--operation.holds == 0) finish(operation);
+}
+
+void Session::finish(Operation& operation) {
+  operation.unpin();
+  if (operation.origin == kApplication) {
+    --(operation.started ? started_ : unstarted_);
+    station_.report(operation.report, operation.error);
+    if (!queue_.empty()) engine_.schedule(*this);  // A fence may be waiting for it.
+  } else if (operation.origin == kReceive) {
+    // The sender's key fails only if it has taken the message back.
+    const bool withdrawn = operation.error.code() == FI_WEFT_E_REMOTE_ACCESS;
+    engine_.inbox().finish(*this, operation,
+                           withdrawn ? Error(FI_WEFT_E_WITHDRAWN) : operation.error);
+    if (operation.step == Step::kRead && !ending_) {
+      // The sender still holds its buffer for us.
+      operation.origin = kService;
+      operation.length = operation.offset = 0;
+      return reply(operation, Step::kAnswer);
+    }
+  }
+  engine_.operations().give(operation);
+}
+
+bool Session::cancel(void* context) {
+  for (Operation& operation : operations_) {
+    if (operation.origin != kApplication || operation.report.context != context ||
+        operation.error || (operation.flags & kInjectCall) != 0) {
+      continue;
+    }
+    if (!operation.started) {
+      station_.report(std::exchange(operation.report, {}), Error(FI_WEFT_E_CANCELED));
+      abort(operation, Error(FI_WEFT_E_CANCELED));
+      engine_.schedule(*this);
+      return true;
+    }
+    if (operation.step == Step::kOffer && operation.awaiting) {
+      withdraw(operation);
+      return true;
+    }
+  }
+  return false;
+}
+
+/// The peer may be stopped, so this can't wait for its consent. It loses the key instead.
+void Session::withdraw(Operation& offer) {
+  for (memory::Registration& registration : offer.registrations) {
+    if (registration) registration.evict();
+  }
+  offer.unpin();
+  station_.report(offer.report, Error(FI_WEFT_E_CANCELED));
+  --started_;
+  offer.origin = kService;
+  reply(offer, Step::kWithdraw);
+  stop_awaiting(offer);
+}
+
+bool Session::tick() {
+  const bool waiting =
+      awaiting_ != 0 || !unacknowledged_.empty() || !doubted_.empty() || assembling_ != nullptr;
+  // A signalled request that is still out will find a dead peer by itself.
+  if (waiting && posted_ <= engine_.signal_period() - until_signal_) owe(kProbe);
+  return waiting;
+}
+
+void Session::reclaim() {
+  if (until_signal_ != engine_.signal_period()) owe(kProbe);
+}
+
+void Session::drop_unmatched() {
+  --unmatched_;
+  if (is_spent()) engine_.schedule(*this);
+}
+
+void Session::drop_unstarted() {
+  for (auto next = queue_.begin(); next != queue_.end();) {
+    Operation& operation = *next++;
+    if (!operation.started && operation.is_watched()) abort(operation, Error(FI_WEFT_E_CANCELED));
+  }
+  engine_.schedule(*this);
+}
+
+bool Session::is_in_debt() const {
+  if (ending_) return false;
+  if ((owed_ & kAck) != 0) return true;
+  for (const Packet* first : {log_.front(), doubted_.front(), replay_.front()}) {
+    for (const Packet* packet = first; packet != nullptr; packet = packet->next) {
+      if (packet->state.owed) return true;
+    }
+  }
+  return std::ranges::any_of(operations_, [](const Operation& operation) {
+    const bool unsent = is_listed<Queued>(operation) ||
+                        (operation.step == Step::kOffer && (operation.flags & FI_INJECT) != 0);
+    return unsent && operation.is_owed();
+  });
+}
+
+void Session::say_goodbye() {
+  if (queue_pair_ != nullptr) owe(kGoodbye);
+}
+
+bool Session::is_saying_goodbye() const {
+  return queue_pair_ != nullptr && ((owed_ & kGoodbye) != 0 || posted_ != 0);
+}
+
+}  // namespace weft::engine

@@ -1,0 +1,131 @@
+// Messages that wait for a receive, and the budget for their payloads.
+#include <algorithm>
+
+#include "engine/station.hpp"
+
+namespace weft::engine {
+namespace {
+
+/// Records kept for reuse, so that a steady flow of small messages allocates nothing.
+constexpr size_t kMostSpare = 1024;
+/// What senders may have under way by the time that they hear of a throttle.
+constexpr size_t kUnderWay = size_t{8} << 20;
+
+void destroy(Label* label) { delete static_cast<Unmatched*>(label); }
+
+size_t budgeted(const Unmatched& message) {
+  const bool is_payload = message.form <= Unmatched::Form::kPartial;
+  return is_payload && message.size > kAlwaysEager ? message.size : 0;
+}
+
+}  // namespace
+
+uint64_t Unmatched::offer_handle() {
+  uint64_t handle = 0;
+  std::memcpy(&handle, stored().data(), sizeof handle);
+  return handle;
+}
+
+std::span<const wire::Piece> Unmatched::offer_pieces() {
+  const wire::Bytes pieces = stored().subspan(sizeof(uint64_t));
+  return {reinterpret_cast<const wire::Piece*>(pieces.data()), pieces.size() / sizeof(wire::Piece)};
+}
+
+Inbox::Inbox(Engine& engine, bool directed, size_t budget)
+    : undirected_(directed ? 0 : kAnySource),
+      engine_(engine),
+      throttle_at_(budget - std::min(budget / 2, kUnderWay)) {}
+
+// Each station has dropped its messages by now.
+Inbox::~Inbox() { spare_.clear_and_dispose(destroy); }
+
+Unmatched& Inbox::store(Session& session, const Envelope& envelope, Unmatched::Form form,
+                        size_t size) {
+  if (spare_.empty()) {
+    spare_.push_front(*new Unmatched);
+    ++spare_count_;
+  }
+  auto& message = static_cast<Unmatched&>(spare_.front());
+  Matcher& matcher = matcher_for((envelope.flags & wire::kTagged) != 0);
+  matcher.prepare_to_add();
+  if (size > kAlwaysEager) message.large = std::make_unique_for_overwrite<std::byte[]>(size);
+  spare_.pop_front();
+  --spare_count_;
+
+  message.tag = envelope.tag;
+  message.source = session.source();
+  message.data = envelope.data;
+  message.length = envelope.length;
+  message.session = &session;
+  message.size = static_cast<uint32_t>(size);
+  message.flags = static_cast<uint8_t>(envelope.flags);
+  message.form = form;
+  message.claimed = false;
+  matcher.add(message);
+  session.keep_unmatched();
+
+  held_bytes_ += budgeted(message);
+  peak_bytes_ = std::max<uint64_t>(peak_bytes_, held_bytes_);
+  peak_messages_ = std::max(peak_messages_, ++held_messages_);
+  if (budgeted(message) != 0 && held_bytes_ > throttle_at_ && !is_listed<Throttled>(session)) {
+    throttled_.push_back(session);
+    session.throttle_peer();
+  }
+  return message;
+}
+
+void Inbox::claim(Unmatched& message, void* context) {
+  tagged_.remove(message);
+  message.claimed = true;
+  message.claimant = context;
+  claimed_.push_back(message);
+}
+
+void Inbox::discard(Unmatched& message) {
+  if (message.claimed) {
+    unlist<InOrder>(message);
+  } else {
+    matcher_of(message).remove(message);
+  }
+  held_bytes_ -= budgeted(message);
+  --held_messages_;
+  if (held_bytes_ <= throttle_at_ / 2)
+    throttled_.clear_and_dispose([](Session* session) { session->throttle_peer(); });
+  message.session->drop_unmatched();
+
+  if (spare_count_ == kMostSpare) return destroy(&message);
+  message.large.reset();
+  spare_.push_front(message);
+  ++spare_count_;
+}
+
+/// `visit` may discard the message that it is given.
+void Inbox::for_each_message(const auto& visit) {
+  for (List<Label, InOrder>* list : {&tagged_.messages(), &untagged_.messages(), &claimed_}) {
+    for (auto next = list->begin(); next != list->end();) visit(static_cast<Unmatched&>(*next++));
+  }
+}
+
+void Inbox::on_withdraw(const Session& session, uint64_t handle) {
+  for_each_message([&](Unmatched& message) {
+    if (message.session != &session || message.form != Unmatched::Form::kOffer ||
+        message.offer_handle() != handle)
+      return;
+    if (!message.claimed) return discard(message);
+    message.form = Unmatched::Form::kWithdrawn;  // The claimant must hear of it.
+  });
+}
+
+void Inbox::relabel() {
+  for_each_message([](Unmatched& message) { message.source = message.session->source(); });
+  tagged_.reindex_messages();
+  untagged_.reindex_messages();
+}
+
+void Inbox::drop_messages(const Station& station) {
+  for_each_message([&](Unmatched& message) {
+    if (&message.session->station() == &station) discard(message);
+  });
+}
+
+}  // namespace weft::engine
