@@ -102,9 +102,12 @@ class Qp : public ibv_qp {
   void flush_sends();
 
   ibv_wc_status attempt(const ibv_send_wr& wr, uint64_t length);
-  ibv_wc_status attempt_one_sided(Visit& visit, SharedQp& responder, const ibv_send_wr& wr,
-                                  std::span<const iovec> buffers, uint64_t length);
-  ibv_wc_status attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packet, uint64_t length);
+  [[gnu::noinline]] ibv_wc_status attempt_one_sided(Visit& visit, SharedQp& responder,
+                                                    const ibv_send_wr& wr,
+                                                    std::span<const iovec> buffers,
+                                                    uint64_t length);
+  [[gnu::noinline]] ibv_wc_status attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packet,
+                                                   uint64_t length);
 
   Device& device_;
   Arena& arena_;

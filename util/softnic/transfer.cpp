@@ -18,20 +18,26 @@ constexpr uint64_t kLongTransfer = 16 * 1024;  // A couple of microseconds.
 
 bool is_solicited(const ibv_send_wr& wr) { return (wr.send_flags & IBV_SEND_SOLICITED) != 0; }
 
+const ibv_ah_attr& route_of(const ibv_send_wr& wr) { return static_cast<Ah*>(wr.wr.ud.ah)->route; }
+
 bool can_receive(const SharedQp& qp) {
   const ibv_qp_state state = qp.state;
   return state == IBV_QPS_RTS || state == IBV_QPS_RTR;
 }
 
-/// What the responder's completion says of a request.
-ibv_wc describe(const ibv_send_wr& wr, uint64_t length, uint32_t source) {
-  const bool immediate = wr.opcode != IBV_WR_SEND;
-  return {.opcode = is_send(wr.opcode) ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
-          .byte_len = static_cast<uint32_t>(length),
-          .imm_data = immediate ? wr.imm_data : 0,
-          .src_qp = source,
-          .wc_flags = immediate ? unsigned{IBV_WC_WITH_IMM} : 0,
-          .slid = kLid};
+/// Writes what the responder's completion says of a request.
+[[gnu::always_inline]] inline void describe(ibv_wc& wc, const ibv_send_wr& wr, uint32_t length,
+                                            const Qp& sender) {
+  wc = {};
+  wc.opcode = is_send(wr.opcode) ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM;
+  wc.byte_len = length;
+  wc.src_qp = sender.qp_num;
+  wc.slid = kLid;
+  if (wr.opcode != IBV_WR_SEND) {
+    wc.imm_data = wr.imm_data;
+    wc.wc_flags = IBV_WC_WITH_IMM;
+  }
+  if (sender.qp_type == IBV_QPT_UD && route_of(wr).is_global != 0) wc.wc_flags |= IBV_WC_GRH;
 }
 
 /// Copies to or from another process. An error is the one that the requester should see.
@@ -57,8 +63,9 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
 
 /// Puts a message in the responder's next receive.
 [[gnu::always_inline]] inline ibv_wc_status deliver(Visit& visit, SharedQp& responder,
-                                                    Buffers message, const ibv_wc& wc,
-                                                    bool solicited, Staged& staged) {
+                                                    Buffers message, uint32_t length,
+                                                    const ibv_send_wr& wr, const Qp& sender,
+                                                    Staged& staged) {
   Arena& arena = visit.arena();
   auto& queue = arena.at<ReceiveQueue>(responder.receive_queue);
   auto& cq = arena.at<SharedCq>(responder.receive_cq);
@@ -70,7 +77,7 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
   // The targets are listed in place; the stage always has room for that much.
   iovec* targets = cq.targets(cq.tail.load(std::memory_order_relaxed));
   uint32_t used = 0;
-  for (uint32_t left = wc.byte_len, i = 0; left != 0; ++i) {
+  for (uint32_t left = length, i = 0; left != 0; ++i) {
     if (i == receive->sge_count) return reject(visit, responder, IBV_WC_LOC_LEN_ERR);
     const ibv_sge& sge = receive->sges()[i];
     const uint32_t part = std::min(left, sge.length);
@@ -83,11 +90,11 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
     left -= part;
   }
 
-  record->wc = wc;
+  describe(record->wc, wr, length, sender);
   record->wc.wr_id = receive->wr_id;
   record->wc.qp_num = responder.number;
-  const uint32_t size = (used * sizeof(iovec) + wc.byte_len + 15) & ~15U;
-  if (wc.byte_len <= kMaxStaged && Visit::can_stage(cq, size)) [[likely]] {
+  const uint32_t size = (used * sizeof(iovec) + length + 15) & ~15U;
+  if (length <= kMaxStaged && Visit::can_stage(cq, size)) [[likely]] {
     record->staged_size = size;
     record->target_count = used;
     auto* next = reinterpret_cast<std::byte*>(targets + used);
@@ -96,13 +103,13 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
       next += part.iov_len;
     }
   } else {
-    const auto status = copy(process_vm_writev, visit.pid(), message, {targets, used}, wc.byte_len);
+    const auto status = copy(process_vm_writev, visit.pid(), message, {targets, used}, length);
     if (status == kGone) return kGone;
     if (status != IBV_WC_SUCCESS) return reject(visit, responder, IBV_WC_LOC_PROT_ERR);
     record->staged_size = 0;
     record->target_count = 0;
   }
-  visit.publish_receive(cq, *record, queue, solicited);
+  visit.publish_receive(cq, *record, queue, is_solicited(wr));
   return IBV_WC_SUCCESS;
 }
 
@@ -181,8 +188,7 @@ ibv_wc_status Qp::attempt(const ibv_send_wr& wr, uint64_t length) {
 
   const Buffers buffers(packet.data() + 1, used - 1);
   if (!is_send(wr.opcode)) return attempt_one_sided(visit, responder, wr, buffers, length);
-  return deliver(visit, responder, buffers, describe(wr, length, qp_num), is_solicited(wr),
-                 staged_);
+  return deliver(visit, responder, buffers, length, wr, *this, staged_);
 }
 
 ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv_send_wr& wr,
@@ -225,7 +231,9 @@ ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv
   }
   if (!immediate) return IBV_WC_SUCCESS;
   if (lacks_receive()) return kNotReady;  // Another queue pair took it during a long transfer.
-  visit.complete_receive(responder, describe(wr, length, qp_num), is_solicited(wr));
+  ibv_wc wc;
+  describe(wc, wr, length, *this);
+  visit.complete_receive(responder, wc, is_solicited(wr));
   return IBV_WC_SUCCESS;
 }
 
@@ -233,11 +241,9 @@ ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv
 ibv_wc_status Qp::attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packet,
                                    uint64_t length) {
   if (length > kMtu) return IBV_WC_LOC_LEN_ERR;
-  const ibv_ah_attr& route = static_cast<Ah*>(wr.wr.ud.ah)->route;
-  ibv_grh header = route_header(route, length);
+  ibv_grh header = route_header(route_of(wr), length);
   packet.front() = {&header, sizeof header};
-  ibv_wc wc = describe(wr, sizeof header + length, qp_num);
-  if (route.is_global != 0) wc.wc_flags |= IBV_WC_GRH;
+
   const uint32_t qkey =
       (wr.wr.ud.remote_qkey & kOwnQkey) != 0 ? attributes_.qkey : wr.wr.ud.remote_qkey;
 
@@ -245,7 +251,7 @@ ibv_wc_status Qp::attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packe
     SharedQp& responder = visit.arena().qp(number);
     if (responder.number == number && responder.type == IBV_QPT_UD && can_receive(responder) &&
         responder.qkey == qkey && !arena_.port_down && !visit.arena().port_down) {
-      deliver(visit, responder, packet, wc, is_solicited(wr), staged_);
+      deliver(visit, responder, packet, sizeof header + length, wr, *this, staged_);
     }
   };
 

@@ -45,7 +45,7 @@ class Visit {
   }
 
   /// Whether the stage has this many bytes free, beyond room for the next list of targets.
-  static bool can_stage(SharedCq& cq, uint32_t size) {
+  [[gnu::always_inline]] static bool can_stage(SharedCq& cq, uint32_t size) {
     const uint32_t end = cq.tail.load(std::memory_order_relaxed).bytes + size + kMaxTargetList;
     if (end - cq.known_head.bytes <= kStageSize) return true;
     cq.known_head = cq.head.load(std::memory_order_acquire);
@@ -61,7 +61,8 @@ class Visit {
   }
 
   /// Publishes the record of the queue's next receive, and consumes that receive.
-  void publish_receive(SharedCq& cq, Completion& record, ReceiveQueue& queue, bool solicited) {
+  [[gnu::always_inline]] void publish_receive(SharedCq& cq, Completion& record, ReceiveQueue& queue,
+                                              bool solicited) {
     record.queue = arena_.offset_of(&queue);
     record.slots = 1;
     Journal& journal = arena_.journal;
