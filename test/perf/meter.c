@@ -19,7 +19,7 @@
 #define CALLGRIND_DUMP_STATS
 #endif
 
-enum { kDeadlineSeconds = 600, kLargestNumber = 1000000 };
+enum { kDeadlineSeconds = 600, kLargestNumber = 1000000, kSettleUs = 100000 };
 
 static unsigned wait_us;
 static unsigned late_reads;
@@ -93,6 +93,9 @@ struct options parse_options(int argc, char** argv) {
 void measure(const struct options* options, void (*step)(uint64_t sequence)) {
   wait_us = options->wait_us;
   uint64_t sequence = 0;
+  while (sequence < options->warm_up / 2) step(sequence++);
+  // valgrind runs one thread at a time, so helper threads may still have the set-up to finish.
+  if (options->warm_up > 0) usleep(kSettleUs);
   while (sequence < options->warm_up) step(sequence++);
   late_reads = 0;
 

@@ -165,7 +165,10 @@ static void open_rdm_pair(struct fi_info* hints, uint64_t bind_flags) {
   network.bind_flags |= bind_flags;
   receiver = open_rdm_node(&network);
   sender = open_rdm_node(&network);
-  if (options.warm_up > 0) greet(&sender, &receiver);
+  if (options.warm_up > 0) {
+    greet(&sender, &receiver);
+    greet(&receiver, &sender);  // Data can overtake the news that the connection stands.
+  }
   for (unsigned peer = 1; peer < options.peers; ++peer) open_peer_of(&network, &receiver);
 }
 

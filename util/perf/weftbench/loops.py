@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import callgrind
 from .process import Failure, output_of
-from .stacks import settings_for
+from .stacks import NO_YIELD, settings_for
 
 MATCHING_LOOPS = ("posted-by-tag", "posted-by-source", "unmatched-by-tag", "unmatched-by-source")
 LOOPS = ("plain", "open-mpi", "mpich", *MATCHING_LOOPS, "empty-read", "direct")
@@ -98,7 +98,8 @@ def run(
             f"--warm-up={loop.warm_up}",
             f"--wait-us={landing_time_us()}",
         )
-        output = output_of(command, {**settings_for(loop.provider), **(environment or {})})
+        settings = {**settings_for(loop.provider), **NO_YIELD, **(environment or {})}
+        output = output_of(command, settings)
         window = path.with_suffix(".1")
         if not window.exists():
             raise Failure(f"{program} was built without valgrind's headers: build it again")

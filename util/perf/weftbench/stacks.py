@@ -9,6 +9,9 @@ from .process import output_of
 SOURCE = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("WEFT_BUILD", "."))
 
+# After many empty polls softnic would yield the CPU, and that would be measured too.
+NO_YIELD = {"WEFT_SOFTNIC_YIELD": "0"}
+
 
 @dataclass(frozen=True)
 class Stack:

@@ -15,7 +15,7 @@ from typing import Any
 from . import page, stacks
 from .process import Failure, output_of
 from .schedule import Schedule
-from .stacks import RAW, RXM, UCX, VERBS, WEFT, Stack
+from .stacks import NO_YIELD, RAW, RXM, UCX, VERBS, WEFT, Stack
 
 # The last size of each of weft's protocols. The sweep has these and the next, to show any cliff.
 PROTOCOL_SWITCHES: tuple[int, ...] = ()
@@ -24,9 +24,6 @@ SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for 
 LARGE = [size for size in POWERS_OF_TWO if size >= 1 << 20]
 QUANTITIES = ("median_us", "p99_us", "per_second")
 PAIRS = 5  # Of turns, in one repeat of the 8-byte figures.
-
-# Both sides have a core to themselves, so a yield would only add a system call.
-NO_YIELD = {"WEFT_SOFTNIC_YIELD": "0"}
 
 Sample = tuple[str, int, float]  # The quantity, the size and the value.
 
