@@ -2,6 +2,14 @@
 #include "session.hpp"
 
 namespace weft::perf {
+namespace {
+
+/// verbs;ofi_rxm can crash if it is closed with completions of its own still unread.
+void drain(Transport& transport) {
+  for (size_t i = 0; i < 4 * kLargestWindow; ++i) transport.poll();
+}
+
+}  // namespace
 
 void Session::open(const Workload& workload, Role role) {
   std::string refusal;
@@ -33,6 +41,7 @@ Timing Session::lead(const Step& step, Seconds timeout) {
 }
 
 void Session::end() {
+  drain(*transport_);
   channel_.send_numbers<4>({});
   channel_.receive();  // The follower polls no more, so it won't take the close for a failure.
   transport_.reset();
@@ -75,6 +84,7 @@ void Session::follow() {
     while (const std::optional<Step> step = receive_step()) {
       Traffic(*transport_, channel_, *step, std::nullopt).follow();
     }
+    drain(*transport_);
     channel_.send("closing");
     transport_.reset();
   }

@@ -66,10 +66,11 @@ class Schedule(Generic[Key, Result]):
         try:
             result = self._turns[key]()
         except Failure as failure:
+            if key in self.failures:  # One failure is reported, and the second ends its turns.
+                del self._turns[key]
+                for condition in self._conditions:
+                    condition.results.pop(key, None)
             self.failures[key] = failure
-            del self._turns[key]
-            for condition in self._conditions:
-                condition.results.pop(key, None)
             return self._observe()
         after = self._observe()
         if after is before:
