@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -38,14 +39,19 @@ def _rows(device: str) -> Iterator[tuple[Stack, loops.Loop]]:
     yield row(WEFT, "empty-read", peers=MANY_PEERS)
 
 
+def _cost(build: Path, stack: Stack, loop: loops.Loop) -> loops.Cost:
+    return loops.run(build, loop, stack.environment())[0]
+
+
 def _measure_here(build: Path) -> dict[str, Any]:
     device = os.environ["WEFT_DEVICE"]
     figures: dict[str, Any] = {"device": device, "costs": [], "pinned": [], "failures": []}
-    for stack, loop in _rows(device):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = [(*row, pool.submit(_cost, build, *row)) for row in _rows(device)]
+    for stack, loop, run in runs:
         try:
-            cost, _ = loops.run(build, loop, stack.environment())
             key = [stack.name, loop.name, loop.depth, loop.peers]
-            figures["costs"].append([key, asdict(cost)])
+            figures["costs"].append([key, asdict(run.result())])
         except Failure as failure:
             figures["failures"].append(f"{stack.name}, {loop.name}, on {device}: {failure}")
     for stack in (WEFT, *RXM) if device == "softnic" else (WEFT,):

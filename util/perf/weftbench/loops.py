@@ -77,7 +77,7 @@ def cost_of(profile: callgrind.Profile, messages: int, late_reads: int) -> Cost:
 
 def landing_time_us() -> int:
     """On softnic a message is there once it is posted. Any other device needs a moment."""
-    return 0 if os.environ.get("WEFT_DEVICE") == "softnic" else 3000
+    return 0 if os.environ.get("WEFT_DEVICE") == "softnic" else 2000
 
 
 def run(
