@@ -14,3 +14,5 @@ test_api_direct_faults_LDADD = $(API_SUPPORT)
 test_api_verbs_peer_LDADD = $(API_SUPPORT)
 test_api_datagram_LDADD = $(API_SUPPORT)
 test_api_multicast_LDADD = $(API_SUPPORT)
+include test/api/engine/local.mk
+include test/api/faults/local.mk

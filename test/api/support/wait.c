@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <sched.h>
 #include <time.h>
 
 #include "../support.h"
@@ -20,9 +19,15 @@ static void drive_and_give_way(int64_t waited) {
   if (waited >= kSpinMs) nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
 }
 
+static int64_t patience_ms(void) {
+  const char* seconds = getenv("WEFT_TEST_PATIENCE");
+  return seconds ? strtol(seconds, NULL, 10) * 1000 : kDeadlineMs;
+}
+
 void keep_waiting(const struct deadline* deadline) {
   const int64_t waited = now_ms() - deadline->start;
-  if (waited > kDeadlineMs) FAIL_AT(deadline->place, "waited in vain for %s", deadline->what);
+  if (waited > kSpinMs && waited > patience_ms())
+    FAIL_AT(deadline->place, "waited in vain for %s", deadline->what);
   drive_and_give_way(waited);
 }
 

@@ -18,7 +18,8 @@ struct deadline {
   int64_t start;
 };
 #define DEADLINE(what) ((struct deadline){HERE, (what), now_ms()})
-/// One round of a wait. It allows a minute, for an emulated guest on a busy machine.
+/// One round of a wait. It allows a minute, for an emulated guest on a busy machine, or else
+/// WEFT_TEST_PATIENCE seconds.
 void keep_waiting(const struct deadline* deadline);
 
 #define AWAIT(condition) \

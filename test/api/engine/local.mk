@@ -1,0 +1,19 @@
+ENGINE_TESTS = test/api/engine/messages test/api/engine/completions test/api/engine/matching \
+  test/api/engine/addressing test/api/engine/multi_receive test/api/engine/rma \
+  test/api/engine/atomics test/api/engine/contexts test/api/engine/connections
+check_PROGRAMS += $(ENGINE_TESTS)
+TESTS += $(ENGINE_TESTS)
+GUEST_TESTS += test/api/engine/completions test/api/engine/addressing test/api/engine/rma
+LONG_GUEST_TESTS += test/api/engine/messages test/api/engine/matching test/api/engine/multi_receive \
+  test/api/engine/atomics test/api/engine/contexts test/api/engine/connections
+THREADED_TESTS += test/api/engine/completions test/api/engine/atomics
+
+test_api_engine_messages_LDADD = $(API_SUPPORT)
+test_api_engine_completions_LDADD = $(API_SUPPORT)
+test_api_engine_matching_LDADD = $(API_SUPPORT)
+test_api_engine_addressing_LDADD = $(API_SUPPORT)
+test_api_engine_multi_receive_LDADD = $(API_SUPPORT)
+test_api_engine_rma_LDADD = $(API_SUPPORT)
+test_api_engine_atomics_LDADD = $(API_SUPPORT)
+test_api_engine_contexts_LDADD = $(API_SUPPORT)
+test_api_engine_connections_LDADD = $(API_SUPPORT)

@@ -1,0 +1,28 @@
+FAULT_TESTS = test/api/faults/peers test/api/faults/links test/api/faults/keys \
+  test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed \
+  test/api/faults/sweep test/api/faults/scale
+check_PROGRAMS += $(FAULT_TESTS)
+TESTS += $(FAULT_TESTS)
+GUEST_TESTS += test/api/faults/peers test/api/faults/keys
+LONG_GUEST_TESTS += test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed
+THREADED_TESTS += test/api/faults/links
+LONG_TESTS += test/api/faults/long.sh
+EXTRA_DIST += test/api/faults/long.sh
+
+test_api_faults_peers_LDADD = $(API_SUPPORT)
+test_api_faults_links_LDADD = $(API_SUPPORT)
+test_api_faults_keys_LDADD = $(API_SUPPORT)
+test_api_faults_leaving_LDADD = $(API_SUPPORT)
+test_api_faults_pressure_LDADD = $(API_SUPPORT)
+test_api_faults_malformed_LDADD = $(API_SUPPORT) $(RDMACM_LIBS) $(VERBS_LIBS)
+test_api_faults_sweep_LDADD = $(API_SUPPORT)
+test_api_faults_scale_LDADD = $(API_SUPPORT)
+
+test_api_faults_malformed_SOURCES = test/api/faults/malformed.c \
+  test/api/faults/stranger.c test/api/faults/stranger.h
+
+ALLOCATION_WATCH = test/api/faults/allocations.c test/api/faults/allocations.h
+test_api_faults_sweep_SOURCES = test/api/faults/sweep.c $(ALLOCATION_WATCH)
+test_api_faults_sweep_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
+test_api_faults_scale_SOURCES = test/api/faults/scale.c $(ALLOCATION_WATCH)
+test_api_faults_scale_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
