@@ -40,7 +40,8 @@ void Timer::start(Milliseconds delay) {
   const auto lock = thread_.lock();
   stop();
   when_ = now() + delay;
-  if (thread_.timers_.insert(*this) == thread_.timers_.begin()) thread_.set_alarm();
+  thread_.timers_.insert(*this);
+  if (&*thread_.timers_.begin() == this) thread_.set_alarm();
 }
 
 void Timer::stop() {
