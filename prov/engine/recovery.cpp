@@ -176,8 +176,11 @@ void Session::try_to_resume() {
   if (doubted_.empty()) return;
   if (needs_peer_count()) {
     if (!link_->peer_count) return engine_.want_tick();
-    if (const Result<> confirmed = confirm(*link_->peer_count); !confirmed)
+    if (const Result<> confirmed = confirm(*link_->peer_count); !confirmed) {
+      WEFT_WARN("%s claims %u frames, of %u sent", address_.text().c_str(), *link_->peer_count,
+                sent_);
       return end(confirmed.error());
+    }
   }
   prepare_replay();
 }
@@ -196,11 +199,7 @@ Result<> Session::confirm(uint32_t count) {
   for (const Packet* packet = doubted_.front(); packet != nullptr; packet = packet->next) {
     if (packet->state.kind == Kind::kFrame) ++frames;
   }
-  if (sent_ - count > frames) {
-    WEFT_WARN("%s claims %u frames, of %u sent and %u in doubt", address_.text().c_str(), count,
-              sent_, frames);
-    return fail(FI_WEFT_E_MALFORMED);
-  }
+  if (sent_ - count > frames) return fail(FI_WEFT_E_MALFORMED);
   acknowledge(count << wire::kAckShift);
 
   Fifo<Packet> left;
@@ -284,6 +283,7 @@ void Session::abandon(Error reason) {
 
 void Session::fail_everything() {
   if (std::exchange(ended_, true)) return;
+  // It fails, harmlessly, if the peer's device took more frames after the goodbye was written.
   if (final_count_) (void)confirm(*final_count_);
   while (!unacknowledged_.empty()) {
     Packet& packet = unacknowledged_.pop();
