@@ -95,6 +95,18 @@ TEST(killing_a_peer_ends_each_operation_once_and_disturbs_nobody_else) {
   expect_no_event(pair.b->eq);
 }
 
+TEST(a_death_that_no_event_reports_is_found_by_probing) {
+  require_softnic();
+  set_endless_timeout();
+  struct node* node = open_node(kEverything);
+  const struct victim victim = start_victim(node);
+  const struct message* send = post_send(node, node->peer, 1, kRendezvousSize);
+  drive_for(600);  // Past a probe or two, so that only a later one can find out.
+  set_fault("cm_drop", "DISCONNECTED:1-");
+  kill_child(victim.process);
+  expect_failure(node->tx_cq, send);
+}
+
 TEST(killing_a_peer_under_a_stream_of_rma_ends_the_stream) {
   set_endless_timeout();
   struct node* node = open_node(kEverything);
