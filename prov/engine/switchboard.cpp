@@ -29,7 +29,8 @@ Result<> Switchboard::bind(const Address& address) {
   stop();
   verbs::CmId id = WEFT_TRY(verbs::CmId::create(domain_.fabric().events(), nullptr));
   WEFT_TRY(id.bind(address));
-  if (id.get()->verbs != domain_.port().context) {
+  const ibv_context* bound = id.get()->verbs;
+  if (bound == nullptr || bound->device != domain_.port().context->device) {
     return refuse(FI_EADDRNOTAVAIL, "%s is not an address of %s", address.text().c_str(),
                   domain_.port().name.c_str());
   }

@@ -153,11 +153,15 @@ Result<> CmId::set_traffic_class(uint32_t traffic_class) {
 }
 
 Result<> CmId::create_queue_pair(ibv_pd* domain, ibv_qp_init_attr& attributes) {
-  if (id_->verbs != domain->context) {
+  if (id_->verbs == nullptr || id_->verbs->device != domain->context->device) {
     return refuse(FI_ENETUNREACH, "the address %s is not on the domain's device, %s",
                   local_address().text().c_str(), domain->context->device->name);
   }
-  return check_errno(FI_WEFT_E_CREATE_QP, rdma_create_qp(id_, domain, &attributes));
+  // librdmacm creates it in the id's context, which in a forked child is not the domain's.
+  ibv_context* librdmacms = std::exchange(id_->verbs, domain->context);
+  const int result = rdma_create_qp(id_, domain, &attributes);
+  id_->verbs = librdmacms;
+  return check_errno(FI_WEFT_E_CREATE_QP, result);
 }
 
 Result<> CmId::connect(const Port& port, std::span<const std::byte> private_data) {

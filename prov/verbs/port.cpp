@@ -3,6 +3,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <rdma/rdma_cma.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -20,6 +21,30 @@ namespace {
 
 template <typename T, auto kRelease>
 using Releasing = std::unique_ptr<T, std::integral_constant<decltype(kRelease), kRelease>>;
+
+const pid_t kLoadingProcess = getpid();
+
+/// librdmacm opens each device once, and for good. In a forked child that context is the parent's:
+/// the kernel refuses commands on it, its doorbells are unmapped, and its events would go to either
+/// process. So a child opens the device again, and likewise for good.
+Result<ibv_context*> own_context(ibv_context* librdmacms) {
+  if (getpid() == kLoadingProcess) return librdmacms;
+  struct Opened {
+    pid_t process = 0;
+    ibv_context* context = nullptr;
+  };
+  static constinit std::array<Opened, 64> opened;
+  static constinit std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  for (Opened& entry : opened) {
+    if (entry.process != getpid()) {
+      entry = {getpid(),
+               WEFT_TRY(check_pointer(FI_WEFT_E_OPEN_DEVICE, ibv_open_device(librdmacms->device)))};
+    }
+    if (entry.context->device == librdmacms->device) return entry.context;
+  }
+  return call_failed(FI_WEFT_E_OPEN_DEVICE, EMFILE);
+}
 
 uint32_t probe_inline(const Port& port) {
   constexpr uint32_t kMost = 256;  // Beyond this, copying into the request stops paying.
@@ -111,7 +136,8 @@ Result<> add_addresses(std::vector<Port>& ports) {
     const Releasing<rdma_cm_id, rdma_destroy_id> owner(id);
     if (rdma_bind_addr(id, const_cast<sockaddr*>(candidate.address.get())) != 0) continue;
     for (Port& port : ports) {
-      if (port.context == id->verbs && port.number == id->port_num) {
+      if (id->verbs != nullptr && id->verbs->device == port.context->device &&
+          port.number == id->port_num) {
         port.addresses.push_back(candidate);
       }
     }
@@ -142,7 +168,9 @@ Result<std::vector<Port>> all_ports() {
     return fail(FI_WEFT_E_NO_DEVICES);
   }
   std::vector<Port> ports;
-  for (ibv_context* context : std::span(contexts.get(), count)) add_ports(context, ports);
+  for (ibv_context* context : std::span(contexts.get(), count)) {
+    if (const Result<ibv_context*> own = own_context(context)) add_ports(*own, ports);
+  }
   WEFT_TRY(add_addresses(ports));
   for (Port& port : ports) {
     if (obstacle_of(port) == Obstacle::kNone) port.max_inline = inline_limit(port);
