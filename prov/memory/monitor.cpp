@@ -61,10 +61,7 @@ void Monitor::forget_in_child() {
 
 Result<> Monitor::start() {
   userfault_ = WEFT_TRY(Userfault::open());
-  if (const Result<> started = thread_.start<&Monitor::run>("weft-monitor", *this); !started) {
-    userfault_.close();  // Or unmapping its watched page would wait for a reader.
-    return started;
-  }
+  WEFT_TRY(thread_.start<&Monitor::run>("weft-monitor", *this));
   // A starting thread may allocate and unmap, which it must not do once memory is watched.
   while (!running_) usleep(1);
   return {};

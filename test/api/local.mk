@@ -16,3 +16,17 @@ test_api_datagram_LDADD = $(API_SUPPORT)
 test_api_multicast_LDADD = $(API_SUPPORT)
 include test/api/engine/local.mk
 include test/api/faults/local.mk
+# These depend on the kernel, and show the most on Soft-RoCE.
+KERNEL_TESTS = test/api/changed_pages test/api/device_loss test/api/fork test/api/lock_limit
+check_PROGRAMS += $(KERNEL_TESTS) test/api/two_hosts
+TESTS += $(KERNEL_TESTS)
+GUEST_TESTS += $(KERNEL_TESTS)
+THREADED_TESTS += test/api/changed_pages test/api/device_loss
+LONG_GUEST_TESTS += test/api/changed_pages test/api/lock_limit
+LONG_TESTS += test/api/two_hosts.sh
+EXTRA_DIST += test/api/two_hosts.sh
+test_api_changed_pages_LDADD = $(API_SUPPORT)
+test_api_device_loss_LDADD = $(API_SUPPORT)
+test_api_fork_LDADD = $(API_SUPPORT)
+test_api_lock_limit_LDADD = $(API_SUPPORT)
+test_api_two_hosts_LDADD = $(API_SUPPORT)
