@@ -8,6 +8,7 @@ LONG_GUEST_TESTS =
 
 include test/unit/local.mk
 include test/api/local.mk
+include test/fuzz/local.mk
 include test/softnic/local.mk
 include test/tools/local.mk
 include test/clients/local.mk

@@ -242,9 +242,3 @@ TEST(an_aligned_element_is_atomic_against_the_cpu) {
   other.join();
   assert_int_equal(sum, 2 * kSteps);
 }
-
-TEST(elements_travel_little_endian_part_by_part) {
-  float parts[] = {1.0F, -2.0F};
-  swap_atomic_bytes(FI_FLOAT_COMPLEX, 1, reinterpret_cast<std::byte*>(parts));
-  assert_memory_equal(parts, "\0\0\x80\x3f\0\0\0\xc0", sizeof parts);
-}

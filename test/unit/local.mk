@@ -9,3 +9,10 @@ test_unit_memory_SOURCES = test/unit/buffer_pool.cpp test/unit/memory_fixture.hp
   test/unit/monitor.cpp test/unit/registration_cache.cpp
 test_unit_memory_LDADD = prov/libweft.la $(API_SUPPORT)
 test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read
+
+check_PROGRAMS += test/unit/wire
+TESTS += test/unit/wire
+test_unit_wire_SOURCES = test/unit/wire.cpp
+test_unit_wire_LDADD = prov/engine/arithmetic.lo prov/engine/handshake.lo prov/engine/wire.lo \
+  prov/base/error.lo prov/base/log.lo $(CMOCKA_LIBS) $(FABRIC_LIBS)
+test_unit_wire_LDFLAGS = $(TEST_LDFLAGS)

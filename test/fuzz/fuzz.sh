@@ -1,0 +1,10 @@
+#!/bin/bash
+# Fuzzes each parser for a while.
+# shellcheck source=test/tap.sh
+source "$WEFT_SOURCE/test/tap.sh"
+
+for target in handshake frame; do
+  prepare "fuzzing the $target parser" env -u LD_PRELOAD "$WEFT_SOURCE/test/fuzz/run" "$target" 60
+  echo "ok - a minute of fuzzing breaks no promise of the $target parser"
+done
+finish
