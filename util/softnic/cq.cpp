@@ -55,18 +55,18 @@ bool is_empty(const SharedCq& cq) {
 
 [[gnu::noinline]] int poll_with_chores(Cq& cq, int capacity, ibv_wc* completions) {
   if (const int error = injected_failure("ibv_poll_cq")) return -error;
-  if (is_empty(cq.shared)) cq.device.help();
-  if (!is_empty(cq.shared)) {
-    const int taken = take_completions(cq, capacity, completions);
-    count(counters.completions, taken);
-    return taken;
+  if (is_empty(cq.shared)) {
+    cq.device.help();
+    if (++idle_polls >= kPollsBeforeYield) {
+      idle_polls = 0;
+      if (settings.yield != 0) sched_yield();
+    }
   }
-  if (cq.shared.overrun) return -EOVERFLOW;
-  if (++idle_polls >= kPollsBeforeYield) {
-    idle_polls = 0;
-    if (settings.yield != 0) sched_yield();
-  }
-  return 0;
+  // Look again: after a yield, "empty" would be news from a whole time slice ago.
+  if (is_empty(cq.shared)) return cq.shared.overrun ? -EOVERFLOW : 0;
+  const int taken = take_completions(cq, capacity, completions);
+  count(counters.completions, taken);
+  return taken;
 }
 
 }  // namespace
