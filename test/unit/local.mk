@@ -16,3 +16,7 @@ test_unit_wire_SOURCES = test/unit/wire.cpp
 test_unit_wire_LDADD = prov/engine/arithmetic.lo prov/engine/handshake.lo prov/engine/wire.lo \
   prov/base/error.lo prov/base/log.lo $(CMOCKA_LIBS) $(FABRIC_LIBS)
 test_unit_wire_LDFLAGS = $(TEST_LDFLAGS)
+check_PROGRAMS += test/unit/matcher
+TESTS += test/unit/matcher
+test_unit_matcher_SOURCES = test/unit/matcher.cpp
+test_unit_matcher_LDADD = prov/libweft.la $(API_SUPPORT)
