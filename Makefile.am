@@ -17,7 +17,7 @@ check_LTLIBRARIES =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = .ci/layers .ci/lint .ci/run .clang-format .clang-tidy .shellcheckrc autogen.sh run \
+EXTRA_DIST = README.md .ci/layers .ci/lint .ci/run .clang-format .clang-tidy .shellcheckrc autogen.sh run \
   CONTRIBUTING.md docs
 
 rdmaincludedir = $(includedir)/rdma

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <boost/intrusive/list.hpp>
+#include <utility>
 
 #include "base/pinned.hpp"
 
@@ -47,6 +48,13 @@ class Fifo : Pinned {
     head_ = item.*kNext;
     if (head_ == nullptr) end_ = &head_;
     return item;
+  }
+
+  /// Takes all that is before `end`, or all if that is null. They stay linked, from the result to
+  /// `end`.
+  T* pop_until(T* end) {
+    if (end == nullptr) end_ = &head_;
+    return std::exchange(head_, end);
   }
 
   /// Moves all of `other` to the back of this.

@@ -28,9 +28,12 @@ class Pool : Pinned {
     return *try_take();
   }
 
-  void give(T& object) {
-    object.next = free_;
-    free_ = &object;
+  void give(T& object) { give(object, object); }
+
+  /// A run that is linked through `next`.
+  void give(T& first, T& last) {
+    last.next = free_;
+    free_ = &first;
   }
 
  private:

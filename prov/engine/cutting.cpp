@@ -201,7 +201,8 @@ Packet* Session::cut_rdma(Operation& operation, Kind kind) {
   const uint64_t length = std::min(
       {remote.length, local.length, uint64_t{engine_.domain().port().attributes.max_msg_sz}});
   const bool fits_inline = length <= (reading ? 0 : engine_.transmitter().inline_limit());
-  Packet* packet = make_packet(kind, length, !operation.pinned && !fits_inline);
+  Packet* packet =
+      make_packet(length == 0 ? Kind::kProbe : kind, length, !operation.pinned && !fits_inline);
   if (packet == nullptr) return nullptr;
 
   packet->rdma = {local.address, remote.address, operation.offset, static_cast<uint32_t>(local.key),

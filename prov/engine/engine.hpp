@@ -71,6 +71,8 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
     if (!ticking_) [[unlikely]]
       start_ticking();
   }
+  /// Has the session acknowledge once the completions at hand have been handed over.
+  void ack_after_batch(Session& session);
   void bury(Link& link);
   void read_mail();
 
@@ -85,6 +87,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   void take(const ibv_wc* next, const ibv_wc* end) noexcept;
   bool try_take(const ibv_wc& completion);
   bool take_slowly(const ibv_wc& completion) noexcept;
+  void finish_batch() noexcept;
   void repost();
   void pump_ready();
 
@@ -96,6 +99,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
 
   // The links must go before the queues, and the queues before the buffers.
   bool has_chores_ = false;
+  Session* to_ack_ = nullptr;
   Mailbox mailbox_;
   Transmitter transmitter_;
   ReceiveRing ring_;

@@ -108,7 +108,7 @@ namespace weft::engine {
 }
 
 [[gnu::always_inline]] inline bool Session::try_receive(const std::byte* bytes, size_t length) {
-  if (!plain_ || length < sizeof(wire::Header)) [[unlikely]]
+  if (plain_queue_ == nullptr || length < sizeof(wire::Header)) [[unlikely]]
     return false;
   const auto& header = *reinterpret_cast<const wire::Header*>(bytes);
   const uint32_t control = header.control;
@@ -117,7 +117,7 @@ namespace weft::engine {
                                      {bytes + sizeof header, length - sizeof header})) [[unlikely]]
       return false;
     ++received_;
-    if ((control & wire::kWantsAck) != 0) owe(kAck);
+    if ((control & wire::kWantsAck) != 0) engine_.ack_after_batch(*this);
   } else if (wire::type_of(control) != wire::Type::kAck || length != sizeof header) {
     return false;
   }
@@ -137,7 +137,7 @@ namespace weft::engine {
 
   matcher.remove(*receive);
   copy_bytes(receive->buffer, payload.data(), payload.size());
-  session.station().receive_queue()->push({
+  session.plain_queue()->push({
       .context = receive->context,
       .flags = receive->flags | ((header.control & wire::kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
       .length = payload.size(),
@@ -154,9 +154,25 @@ namespace weft::engine {
   if (!unacknowledged_.empty()) acknowledge(control);
 }
 
-inline void Session::owe(Owed packet) {
-  owed_ |= packet;
-  engine_.schedule(*this);
+// ---- Acknowledging, which every message of MPICH's asks for
+
+[[gnu::always_inline]] inline void Engine::ack_after_batch(Session& session) {
+  Session* earlier = std::exchange(to_ack_, &session);
+  if (earlier != nullptr && earlier != &session) [[unlikely]]
+    earlier->owe_ack();
+}
+
+[[gnu::always_inline]] inline bool Session::try_ack() {
+  Packet* packet = posted_ < clear_limit_ ? engine_.transmitter().try_take_inline(0) : nullptr;
+  if (packet == nullptr) [[unlikely]]
+    return false;
+  const wire::Header header = {wire::control(wire::Type::kAck) | received_ << wire::kAckShift};
+  std::memcpy(packet->storage, &header, sizeof header);
+  packet->state = {.kind = Packet::Kind::kNotice, .watch = Packet::Watch::kNever, .owed = true};
+  packet->length = sizeof header;
+  packet->report.flags = 0;
+  post_inline(*packet, false);
+  return true;
 }
 
 }  // namespace weft::engine

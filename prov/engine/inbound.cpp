@@ -29,7 +29,7 @@ void Session::receive(Link& link, wire::Bytes bytes) {
               address_.text().c_str(), bytes.size(),
               bytes.empty() ? 0 : std::to_integer<uint32_t>(bytes[0]) & wire::kTypeMask);
     violated_ = true;
-    plain_ = false;
+    plain_queue_ = nullptr;
     return end(Error(FI_WEFT_E_MALFORMED));
   }
   if (wire::is_counted(frame->type())) ++received_;

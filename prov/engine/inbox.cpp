@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "base/log.hpp"
 #include "engine/station.hpp"
 
 namespace weft::engine {
@@ -129,6 +130,19 @@ Result<> Inbox::receive_claimed(const Transfer& transfer) {
     return {};
   }
   return invalid("no message has been claimed with the context %p", transfer.context);
+}
+
+void Inbox::rematch() noexcept try {
+  for (Matcher* matcher : {&tagged_, &untagged_}) {
+    for (auto next = matcher->messages().begin(); next != matcher->messages().end();) {
+      auto& message = static_cast<Unmatched&>(*next++);
+      engine_.operations().reserve();
+      if (Receive* receive = match(*message.session, message.envelope()))
+        deliver(message, *receive);
+    }
+  }
+} catch (const std::bad_alloc&) {
+  WEFT_WARN("out of memory: a new address's waiting messages may miss receives posted for it");
 }
 
 bool Inbox::cancel(void* context) {

@@ -112,6 +112,7 @@ class Inbox : Pinned {
   Receive& make_receive(const Transfer& transfer);
   Result<> peek(const Transfer& transfer);
   Result<> receive_claimed(const Transfer& transfer);
+  void rematch() noexcept;
   Receive* match(const Session& session, const Envelope& envelope);
   bool has_room(Receive& receive, uint64_t length);
   bool consume(Receive& receive, const Envelope& envelope, Message& message);

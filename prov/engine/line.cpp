@@ -252,6 +252,7 @@ void Line::on_established(Bytes application_data) {
   live_->established = true;
   live_->id.shorten_not_ready_delay();
   terminal_.mailbox->post(*this);
+  introduction_.clear();
   if (std::exchange(introducing_, false)) terminal_.observer->on_connected(application_data);
 }
 

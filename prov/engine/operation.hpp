@@ -72,7 +72,8 @@ struct Operation : Message, Hook<Queued>, Hook<OfSession> {
 
   /// Whether closing must deliver it: nothing would tell the application, or the peer, otherwise.
   bool is_owed() const {
-    return origin == Origin::kService || (origin == Origin::kApplication && !is_watched());
+    if (origin == Origin::kService) return step != Step::kWithdraw;
+    return origin == Origin::kApplication && !is_watched();
   }
 
   /// Registers `local`, unless it has its keys. False if the data must go through our buffers.

@@ -14,19 +14,18 @@ bool needs_signal(const Packet& packet) {
   if (packet.buffer != nullptr || packet.state.kind == Kind::kProbe) return true;
   if (packet.state.watch != Watch::kRetire) return false;
   const Operation* operation = packet.operation;
-  return operation == nullptr || operation->is_watched() || operation->pinned ||
-         packet.state.kind == Kind::kRead;
+  return operation == nullptr || operation->is_watched() || operation->pinned;
 }
 
 }  // namespace
 
 /// The rest of try_send(), for a message that is longer, or whose end somebody waits for.
 void Session::send_filled(Packet& packet, const void* buffer, uint64_t flags) {
+  copy_bytes(packet.storage + sizeof(wire::Header), buffer, packet.length - sizeof(wire::Header));
   packet.report.counter = station_.send_counter();
   const bool watched = (flags & FI_COMPLETION) != 0 || packet.report.counter != nullptr;
   const Watch watch = watched ? watch_for(flags) : Watch::kNever;
   packet.state = {.kind = Kind::kFrame, .watch = watch, .owed = !watched};
-  copy_bytes(packet.storage + sizeof(wire::Header), buffer, packet.length - sizeof(wire::Header));
   if (watch == Watch::kAck) {
     packet.storage[0] |= std::byte{wire::kWantsAck};
     watch_for_ack(packet);
@@ -36,22 +35,6 @@ void Session::send_filled(Packet& packet, const void* buffer, uint64_t flags) {
 }
 
 void Session::pump() noexcept {
-  // Every message of MPICH's asks for this, so it has a short way too.
-  if (owed_ == kAck && posted_ < clear_limit_ && replies_.empty() && queue_.empty()) {
-    if (Packet* packet = engine_.transmitter().try_take_inline(0); packet != nullptr) {
-      const wire::Header header = {wire::control(Type::kAck) | received_ << wire::kAckShift};
-      std::memcpy(packet->storage, &header, sizeof header);
-      packet->state = {.kind = Kind::kNotice, .watch = Watch::kNever, .owed = true};
-      packet->length = sizeof header;
-      packet->report.flags = 0;
-      owed_ = 0;
-      return post_inline(*packet, false);
-    }
-  }
-  pump_chains();
-}
-
-[[gnu::noinline]] void Session::pump_chains() {
   if (!draining_.empty()) mark_links();
   while (queue_pair_ != nullptr && post_chain()) {
   }
@@ -172,16 +155,21 @@ void Session::on_sent(Link& link, const ibv_wc& completion) {
 }
 
 /// Retires the log up to `end`, or all of it if that is null.
-void Session::retire_until(const Packet* end) {
+void Session::retire_until(Packet* end) {
   Transmitter& transmitter = engine_.transmitter();
   uint32_t count = 0;
-  for (; log_.front() != end; ++count) {
-    Packet& packet = log_.pop();
-    if (packet.state.watch == Watch::kNever && packet.buffer == nullptr) {
-      transmitter.give(packet);
-    } else {
-      retire(packet);
+  for (Packet* packet = log_.pop_until(end); packet != end;) {
+    // Those that nobody watches are linked already, and go back to the pool as one run.
+    Packet* const first = packet;
+    Packet* last = nullptr;
+    for (; packet != end && packet->state.watch == Watch::kNever && packet->buffer == nullptr;
+         ++count) {
+      last = std::exchange(packet, packet->next);
     }
+    if (last != nullptr) transmitter.give(*first, *last);
+    if (packet == end) break;
+    retire(*std::exchange(packet, packet->next));
+    ++count;
   }
   posted_ -= count;
   transmitter.give_slots(count);
@@ -207,7 +195,12 @@ void Session::acknowledge(uint32_t control) {
   const uint32_t lag = (sent_ - (control >> wire::kAckShift)) & kCountMask;
   while (!unacknowledged_.empty() && sent_ - unacknowledged_.front()->sequence >= lag) {
     Packet& packet = unacknowledged_.pop();
-    settle(packet, {});
+    if (packet.operation == nullptr) {
+      packet.state.watch = Watch::kNever;
+      packet.report.succeed(station_.transmit_queue());
+    } else {
+      settle(packet, {});
+    }
     packet.report.flags = 0;
     packet.state.owed = false;
     if (packet.state.retired) engine_.transmitter().give(packet);

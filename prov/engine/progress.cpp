@@ -50,10 +50,16 @@ void Engine::progress() noexcept {
       break;
     }
   }
-  // After the completions have been handed over, so that it adds nothing to their latency.
+  if (to_ack_ != nullptr || has_chores_ || ring_.needs_repost()) finish_batch();
+}
+
+/// After the completions have been handed over, so that it adds nothing to their latency.
+[[gnu::noinline]] void Engine::finish_batch() noexcept {
+  // Where there is more to send, the acknowledgement may ride on that.
+  Session* session = std::exchange(to_ack_, nullptr);
+  if (session != nullptr && (has_chores_ || !session->try_ack())) session->owe_ack();
   if (has_chores_) pump_ready();
-  if (ring_.needs_repost()) [[unlikely]]
-    repost();
+  if (ring_.needs_repost()) repost();
 }
 
 /// False if memory ran out, and the completion must be taken again.
@@ -114,9 +120,7 @@ void Engine::flush() {
 
 bool Engine::arm() noexcept {
   mailbox_.signal.clear();
-  if (!failure_) {
-    if (const Result<> armed = queue_.arm(); !armed) fail(armed.error());
-  }
+  if (const Result<> armed = queue_.arm(); !armed) fail(armed.error());
   // Frames that complete nothing shouldn't keep the caller awake, but a flood mustn't trap it here.
   constexpr int kMostBatches = 16;
   for (int batch = 0; batch < kMostBatches; ++batch) {

@@ -20,10 +20,10 @@ Session::Session(Station& station, const LineKey& key)
       is_own_callee_(key.peer_role == Role::kSelfCaller),
       line_(station, *this, key) {}
 
-void Session::set_source(Source source, fi_addr_t reported, bool plain) {
+void Session::set_source(Source source, fi_addr_t reported, CompletionQueue* plain_queue) {
   source_ = source;
   reported_source_ = reported;
-  plain_ = plain && !violated_;
+  plain_queue_ = violated_ ? nullptr : plain_queue;
 }
 
 Operation& Session::begin(Operation::Origin origin, Step step) {
@@ -65,6 +65,11 @@ bool Session::submit(Operation& operation) {
   const bool needs_payload = is_listed<Queued>(operation) || operation.step == Step::kOffer;
   if ((operation.flags & FI_INJECT) != 0 && has_payload && needs_payload) operation.keep_copy();
   return true;
+}
+
+void Session::owe(Owed packet) {
+  owed_ |= packet;
+  engine_.schedule(*this);
 }
 
 void Session::reply(Operation& operation, Step step) {

@@ -44,14 +44,15 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
 
   Source source() const { return source_; }
   fi_addr_t reported_source() const { return reported_source_; }
-  /// `plain` if its messages need nothing but a CQ entry.
-  void set_source(Source source, fi_addr_t reported, bool plain);
+  CompletionQueue* plain_queue() const { return plain_queue_; }
+  void set_source(Source source, fi_addr_t reported, CompletionQueue* plain_queue);
 
   // ---- fast_path.hpp
 
   bool try_send(const void* buffer, size_t length, uint64_t flags, uint64_t data, uint64_t tag,
                 void* context);
   bool try_receive(const std::byte* bytes, size_t length);
+  bool try_ack();
 
   // ---- session.cpp
 
@@ -66,6 +67,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   bool tick();
   /// Gets the CQ slots of unsignalled requests back.
   void reclaim();
+  void owe_ack() { owe(kAck); }
 
   bool has_unmatched() const { return unmatched_ != 0; }
   void keep_unmatched() { ++unmatched_; }
@@ -146,7 +148,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
 
   // outbound.cpp
   void send_filled(Packet& packet, const void* buffer, uint64_t flags);
-  void pump_chains();
+
   bool post_chain();
   Packet* next_packet();
   Packet* next_frame();
@@ -154,7 +156,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void stage(Packet& packet);
   void watch_for_ack(Packet& packet);
   void on_post_failed(int status);
-  void retire_until(const Packet* end);
+  void retire_until(Packet* end);
   void retire(Packet& packet);
   void acknowledge(uint32_t control);
   void settle(Packet& packet, Error error);
@@ -197,7 +199,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   uint32_t received_ = 0;
   Source source_ = kUnknownSource;
   fi_addr_t reported_source_ = FI_ADDR_NOTAVAIL;
-  bool plain_ = false;
+  CompletionQueue* plain_queue_ = nullptr;  // Null unless a message needs nothing but an entry.
   uint8_t owed_ = 0;
   ibv_qp* queue_pair_ = nullptr;  // Null while nothing may be posted.
   Engine& engine_;

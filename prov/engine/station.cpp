@@ -214,11 +214,11 @@ void Station::destroy(Session& session) {
 
 void Station::name(Session& session, fi_addr_t index) {
   const bool known = index != FI_ADDR_NOTAVAIL;
-  const bool plain = receive_queue_ != nullptr && !receive_->receives &&
-                     (known || (plan_.capabilities & FI_SOURCE_ERR) == 0);
+  const bool plain = !receive_->receives && (known || (plan_.capabilities & FI_SOURCE_ERR) == 0);
   const bool reported = known && (plan_.capabilities & FI_SOURCE) != 0;
   session.set_source(known ? static_cast<Source>(index) : kUnknownSource,
-                     reported ? plan_.addresses->source_of(index) : FI_ADDR_NOTAVAIL, plain);
+                     reported ? plan_.addresses->source_of(index) : FI_ADDR_NOTAVAIL,
+                     plain ? receive_queue_ : nullptr);
 }
 
 void Station::unroute(const Session& session) {

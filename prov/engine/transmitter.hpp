@@ -31,6 +31,7 @@ class Transmitter : Pinned {
   /// Null if memory has run out.
   Packet* take_packet() noexcept;
   void give(Packet& packet) { packets_.give(packet); }
+  void give(Packet& first, Packet& last) { packets_.give(first, last); }
 
   bool slots_are_scarce() const { return slots_ <= total_slots_ / 2; }
   bool slots_are_abundant() const { return slots_ > total_slots_ / 4 * 3; }

@@ -120,6 +120,7 @@ void Inbox::relabel() {
   for_each_message([](Unmatched& message) { message.source = message.session->source(); });
   tagged_.reindex_messages();
   untagged_.reindex_messages();
+  rematch();  // A receive may have been posted for an index before it had this address.
 }
 
 void Inbox::drop_messages(const Station& station) {

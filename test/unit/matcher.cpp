@@ -51,13 +51,15 @@ class Model {
     pattern.tag = any_tag();
     pattern.source = is_wild() ? kAnySource : any_source();
     pattern.ignore = is_wild() ? kIgnored[below(std::size(kIgnored))] : 0;
-    const auto expected = std::ranges::find_if(messages_, [&](const Label& label) { return accepts(pattern, label); });
+    const auto expected = std::ranges::find_if(
+        messages_, [&](const Label& label) { return accepts(pattern, label); });
 
     if (matcher_.can_post_at_once(pattern.ignore)) {
       assert_true(messages_.empty());
     } else {
       matcher_.prepare(pattern);
-      assert_ptr_equal(matcher_.find_message(pattern), expected != messages_.end() ? &*expected : nullptr);
+      assert_ptr_equal(matcher_.find_message(pattern),
+                       expected != messages_.end() ? &*expected : nullptr);
     }
     if (expected == messages_.end()) {
       deepest_ = std::max(deepest_, receives_.size());
@@ -73,9 +75,11 @@ class Model {
     Label& label = messages_.emplace_back();
     label.tag = any_tag();
     label.source = below(20) == 0 ? kUnknownSource : any_source();
-    const auto expected = std::ranges::find_if(receives_, [&](const Pattern& pattern) { return accepts(pattern, label); });
+    const auto expected = std::ranges::find_if(
+        receives_, [&](const Pattern& pattern) { return accepts(pattern, label); });
 
-    assert_ptr_equal(matcher_.find_receive(label.source, label.tag), expected != receives_.end() ? &*expected : nullptr);
+    assert_ptr_equal(matcher_.find_receive(label.source, label.tag),
+                     expected != receives_.end() ? &*expected : nullptr);
     if (expected == receives_.end()) {
       matcher_.prepare_to_add();
       return matcher_.add(label);
@@ -91,7 +95,8 @@ class Model {
     matcher_.for_each_receive([&](const Pattern& /*pattern*/) { ++posted; });
     assert_int_equal(posted, receives_.size());
     if (receives_.empty()) return;
-    const auto chosen = std::next(receives_.begin(), static_cast<ptrdiff_t>(below(receives_.size())));
+    const auto chosen =
+        std::next(receives_.begin(), static_cast<ptrdiff_t>(below(receives_.size())));
     matcher_.remove(*chosen);
     receives_.erase(chosen);
   }
@@ -99,7 +104,8 @@ class Model {
   /// An unknown sender is inserted in the AV.
   void rename() {
     const Source name = any_source();
-    for (Label& label : messages_) label.source = label.source == kUnknownSource ? name : label.source;
+    for (Label& label : messages_)
+      label.source = label.source == kUnknownSource ? name : label.source;
     matcher_.reindex_messages();
   }
 
