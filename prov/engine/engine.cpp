@@ -103,7 +103,7 @@ Result<> Engine::receive(const Transfer& transfer) {
   if ((transfer.flags & FI_PEEK) != 0) progress();
   if (failure_) return weft::fail(failure_);
   WEFT_TRY(inbox_.post(transfer));
-  if (!ready_.empty()) pump_ready();
+  pump_scheduled();
   return {};
 }
 

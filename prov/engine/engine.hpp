@@ -63,6 +63,9 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   }
   /// The same, once others have given back slots or buffers.
   void starve(Session& session);
+  void pump_scheduled() {
+    if (!ready_.empty()) pump_ready();
+  }
   /// Pumps the sessions that FI_MORE has held back.
   void flush();
   /// Brings slots back from quiet links, once for each time that they run short.

@@ -74,7 +74,10 @@ namespace weft::engine {
                                                    uint64_t flags, uint64_t tag, uint64_t ignore,
                                                    void* context) {
   Matcher& matcher = matcher_for((flags & FI_TAGGED) != 0);
-  if ((flags & FI_COMPLETION) == 0 || !matcher.can_post_at_once(ignore)) [[unlikely]]
+  if ((flags & FI_COMPLETION) == 0 || !matcher.is_prepared_for(ignore)) [[unlikely]]
+    return false;
+  const bool messages_wait = matcher.has_messages();
+  if (messages_wait && !engine_.operations().has_reserve()) [[unlikely]]
     return false;
   Receive* receive = receives_.try_take();
   if (receive == nullptr) [[unlikely]]
@@ -88,7 +91,11 @@ namespace weft::engine {
   receive->flags = flags & kKindFlags;
   receive->buffer = static_cast<std::byte*>(buffer);
   receive->capacity = length;
-  matcher.post(*receive);
+  if (messages_wait) {
+    post_or_deliver(matcher, *receive);
+  } else {
+    matcher.post(*receive);
+  }
   return true;
 }
 

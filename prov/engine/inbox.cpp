@@ -70,6 +70,26 @@ Result<> Inbox::post(const Transfer& transfer) {
   return {};
 }
 
+/// The rest of try_post(), while messages wait.
+void Inbox::post_or_deliver(Matcher& matcher, Receive& receive) noexcept {
+  auto* message = static_cast<Unmatched*>(matcher.find_message(receive));
+  if (message == nullptr) return matcher.post(receive);
+  CompletionQueue* queue = message->session->plain_queue();
+  if (queue != nullptr && message->form == Unmatched::Form::kWhole &&
+      message->size <= receive.capacity) {
+    copy_bytes(receive.buffer, message->stored().data(), message->size);
+    Completion completion =
+        completion_of(*message->session, message->envelope(), receive.context, receive.flags);
+    completion.buffer = receive.buffer;
+    queue->push(completion);
+    receives_.give(receive);
+    discard(*message);
+  } else {
+    deliver(*message, receive);
+  }
+  engine_.pump_scheduled();
+}
+
 Pattern Inbox::pattern_of(const Transfer& transfer) const {
   const bool tagged = (transfer.flags & FI_TAGGED) != 0;
   Pattern pattern;

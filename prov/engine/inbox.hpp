@@ -108,6 +108,7 @@ class Inbox : Pinned {
   }
 
   // inbox.cpp
+  void post_or_deliver(Matcher& matcher, Receive& receive) noexcept;
   Pattern pattern_of(const Transfer& transfer) const;
   Receive& make_receive(const Transfer& transfer);
   Result<> peek(const Transfer& transfer);

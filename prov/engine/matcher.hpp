@@ -44,10 +44,11 @@ class Matcher : Pinned {
  public:
   Matcher();
 
-  /// True if post() needs no prepare(), and no message waits.
-  bool can_post_at_once(uint64_t ignore) const {
-    return (ignore & hashed_bits_) == 0 && posted_room_ > 0 && waiting_count_ == 0;
+  /// True if a receive that ignores these bits needs no prepare().
+  bool is_prepared_for(uint64_t ignore) const {
+    return (ignore & hashed_bits_) == 0 && posted_room_ > 0;
   }
+  bool has_messages() const { return waiting_count_ != 0; }
   /// Call it before find_message() and post(). May throw std::bad_alloc, which changes nothing.
   void prepare(const Pattern& pattern);
 

@@ -111,6 +111,7 @@ class Operations {
  public:
   /// Makes sure that the next take() doesn't throw std::bad_alloc, and returns what it will.
   Operation& reserve();
+  bool has_reserve() const { return free_ != nullptr; }
   /// Everything but the Message is reset.
   Operation& take(Operation::Origin origin, Operation::Step step);
   void give(Operation& operation);

@@ -54,13 +54,10 @@ class Model {
     const auto expected = std::ranges::find_if(
         messages_, [&](const Label& label) { return accepts(pattern, label); });
 
-    if (matcher_.can_post_at_once(pattern.ignore)) {
-      assert_true(messages_.empty());
-    } else {
-      matcher_.prepare(pattern);
-      assert_ptr_equal(matcher_.find_message(pattern),
-                       expected != messages_.end() ? &*expected : nullptr);
-    }
+    if (!matcher_.is_prepared_for(pattern.ignore)) matcher_.prepare(pattern);
+    assert_int_equal(matcher_.has_messages(), !messages_.empty());
+    assert_ptr_equal(matcher_.find_message(pattern),
+                     expected != messages_.end() ? &*expected : nullptr);
     if (expected == messages_.end()) {
       deepest_ = std::max(deepest_, receives_.size());
       return matcher_.post(pattern);
