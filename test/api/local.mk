@@ -30,3 +30,19 @@ test_api_device_loss_LDADD = $(API_SUPPORT)
 test_api_fork_LDADD = $(API_SUPPORT)
 test_api_lock_limit_LDADD = $(API_SUPPORT)
 test_api_two_hosts_LDADD = $(API_SUPPORT)
+
+CONTROL_TESTS = test/api/domain test/api/event_queue test/api/completion_queue test/api/counter \
+  test/api/trigger test/api/address_vector test/api/memory_region test/api/endpoint test/api/waiting
+check_PROGRAMS += $(CONTROL_TESTS)
+TESTS += $(CONTROL_TESTS)
+THREADED_TESTS += test/api/event_queue test/api/counter test/api/trigger test/api/waiting
+GUEST_TESTS += test/api/memory_region test/api/waiting
+test_api_domain_LDADD = $(API_SUPPORT)
+test_api_event_queue_LDADD = $(API_SUPPORT)
+test_api_completion_queue_LDADD = $(API_SUPPORT)
+test_api_counter_LDADD = $(API_SUPPORT)
+test_api_trigger_LDADD = $(API_SUPPORT)
+test_api_address_vector_LDADD = $(API_SUPPORT)
+test_api_memory_region_LDADD = $(API_SUPPORT)
+test_api_endpoint_LDADD = $(API_SUPPORT)
+test_api_waiting_LDADD = $(API_SUPPORT)

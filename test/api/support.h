@@ -7,6 +7,7 @@
 #include "support/log.h"
 #include "support/memory.h"
 #include "support/node.h"
+#include "support/objects.h"
 #include "support/pages.h"
 #include "support/stream.h"
 #include "support/wait.h"

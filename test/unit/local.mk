@@ -20,3 +20,8 @@ check_PROGRAMS += test/unit/matcher
 TESTS += test/unit/matcher
 test_unit_matcher_SOURCES = test/unit/matcher.cpp
 test_unit_matcher_LDADD = prov/libweft.la $(API_SUPPORT)
+check_PROGRAMS += test/unit/objects
+TESTS += test/unit/objects
+test_unit_objects_SOURCES = test/unit/objects.cpp
+test_unit_objects_LDADD = prov/libweft.la $(API_SUPPORT)
+test_unit_objects_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=malloc

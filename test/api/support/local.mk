@@ -10,6 +10,7 @@ test_api_support_libsupport_la_SOURCES = test/api/support.h \
   test/api/support/memory.c test/api/support/memory.h \
   test/api/support/model.c test/api/support/model.h \
   test/api/support/node.c test/api/support/node.h \
+  test/api/support/objects.c test/api/support/objects.h \
   test/api/support/pages.c test/api/support/pages.h \
   test/api/support/stream.c test/api/support/stream.h \
   test/api/support/traffic.c test/api/support/traffic.h \
