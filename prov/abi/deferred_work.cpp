@@ -85,6 +85,7 @@ class Submission {
     WEFT_TRY(prepare(handle, kind, Style::kFlagged, request, part));
     if (!reports) {  // Then it leaves no trace at the endpoint, whatever the bindings say.
       request.flags &= ~FI_COMPLETION;
+      if ((kind & FI_RECV) != 0) request.flags |= kDetached;
       request.counter = nullptr;
     }
     const Domain::Guard guard(domain_);

@@ -2,6 +2,8 @@
 
 #include <rdma/fi_cm.h>
 
+#include <cinttypes>
+
 #include "abi/multicast.hpp"
 #include "abi/objects.hpp"
 #include "abi/transfers.hpp"
@@ -112,6 +114,7 @@ int open_context(fid_ep* scalable, int index, Attributes* attributes, fid_ep** o
     WEFT_TRY(require("fi_tx_context or fi_rx_context", opened));
     const Attributes& usual = *(endpoint.info().*kUsual);
     const Attributes& wanted = attributes != nullptr ? *attributes : usual;
+    WEFT_TRY(check_op_flags(wanted.op_flags));
     const uint64_t capabilities = wanted.caps != 0 ? wanted.caps : usual.caps;
     *opened = publish(
         WEFT_TRY(endpoint.open_context(kDirection, index, capabilities, wanted.op_flags, context)));
@@ -202,6 +205,15 @@ Result<> copy_out(const Address& address, void* buffer, size_t* length) {
   WEFT_TRY(require("fi_getname or fi_getpeer", length));
   // No warning: this is how applications ask for the length.
   if (!address.copy_to(buffer, length)) return fail(Error::refusal(FI_ETOOSMALL));
+  return {};
+}
+
+Result<> check_op_flags(uint64_t flags) {
+  constexpr uint64_t kKnown = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE |
+                              FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MULTI_RECV |
+                              FI_MULTICAST | FI_TRIGGER | FI_FENCE | FI_REMOTE_CQ_DATA | kKindFlags;
+  if (const uint64_t unknown = flags & ~kKnown)
+    return refuse(FI_EBADFLAGS, "weft has no op_flags %#" PRIx64, unknown);
   return {};
 }
 

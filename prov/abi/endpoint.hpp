@@ -7,6 +7,9 @@
 
 namespace weft::abi {
 
+/// Refuses op_flags that no call of weft's knows.
+Result<> check_op_flags(uint64_t flags);
+
 /// Gives a new endpoint its tables, and hands it over to the application.
 fid_ep* publish(std::unique_ptr<Endpoint> endpoint);
 

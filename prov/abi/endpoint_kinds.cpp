@@ -65,6 +65,7 @@ int open_with(Factory (*choose)(const fi_ep_attr&), fid_domain* handle, const fi
     if (factory == nullptr)
       return refuse(FI_ENOSYS, "this call opens no endpoint of type %d", info->ep_attr->type);
     const OwnedInfo whole = complete_copy(*info, domain.info());
+    WEFT_TRY(check_op_flags(whole->tx_attr->op_flags | whole->rx_attr->op_flags));
     const ControlCall call(domain);
     *opened = publish(WEFT_TRY(factory(domain, *whole, context)));
     return {};

@@ -73,7 +73,8 @@ void Receiver::on_completion(const ibv_wc& completion) {
 }
 
 Counter* Receiver::counter_of(const Receive& wanted) const {
-  return wanted.counter != nullptr ? wanted.counter : site_.bindings.receives.get();
+  const bool has_its_own = wanted.counter != nullptr || (wanted.flags & kDetached) != 0;
+  return has_its_own ? wanted.counter : site_.bindings.receives.get();
 }
 
 void Receiver::deliver(const Arrival& arrival, const Receive& wanted) {
@@ -100,7 +101,8 @@ void Receiver::deliver(const Arrival& arrival, const Receive& wanted) {
     return;
   }
   // A shared context's receives don't know the binding of the endpoint that they end on.
-  const bool is_implied = is_shared_ && !site_.bindings.selective_receive;
+  const bool is_implied =
+      is_shared_ && !site_.bindings.selective_receive && (wanted.flags & kDetached) == 0;
   if (queue != nullptr && ((wanted.flags & FI_COMPLETION) != 0 || is_implied))
     queue->push(completion);
   if (counter != nullptr) counter->count();

@@ -334,6 +334,7 @@ void Inbox::finish(Session& session, const Message& message, Error error) {
   const Station& station = session.station();
   const Bindings& bindings = station.receive_bindings();
   const bool discarding = (message.flags & FI_DISCARD) != 0;
+  const bool attached = (message.flags & kDetached) == 0;
   const bool silent = error && !station.reports_receives();
   CompletionQueue* queue = silent ? nullptr : station.receive_queue();
   Receive* shared = message.shared;
@@ -357,7 +358,8 @@ void Inbox::finish(Session& session, const Message& message, Error error) {
     const Address& address = session.address();
     queue->push_error(completion, Error(FI_WEFT_E_UNKNOWN_SOURCE), 0,
                       {reinterpret_cast<const std::byte*>(address.get()), address.size()});
-  } else if ((message.flags & (FI_COMPLETION | FI_PEEK)) != 0 || !bindings.selective_receive) {
+  } else if ((message.flags & (FI_COMPLETION | FI_PEEK)) != 0 ||
+             (attached && !bindings.selective_receive)) {
     if (releases && !shared->ending) {
       completion.flags |= FI_MULTI_RECV;
       shared->silent = true;
@@ -365,8 +367,8 @@ void Inbox::finish(Session& session, const Message& message, Error error) {
     queue->push(completion);
   }
 
-  Counter* counter =
-      message.report.counter != nullptr ? message.report.counter : bindings.receives.get();
+  Counter* counter = message.report.counter;
+  if (counter == nullptr && attached) counter = bindings.receives.get();
   if (counter != nullptr && !silent && !discarding)
     error ? counter->count_error() : counter->count();
   if (releases) release(*shared, queue);

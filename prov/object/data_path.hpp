@@ -21,6 +21,10 @@ inline constexpr size_t kIovLimit = 4;
 /// libfabric leaves the top four flag bits to providers.
 inline constexpr uint64_t kInjectCall = uint64_t{1} << 60;
 
+/// Set on a deferred receive without FI_COMPLETION: its success gets no entry, and it counts only
+/// on Transfer::counter, whatever the bindings of the endpoint that it ends on.
+inline constexpr uint64_t kDetached = uint64_t{1} << 61;
+
 /// The flags of an operation that say what it is. Its completion repeats them.
 inline constexpr uint64_t kKindFlags =
     FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ | FI_WRITE;

@@ -63,7 +63,9 @@ class DriverSet final : Driver, Pinned {
   Result<Waited> wait_until(Lock& lock, int timeout, const Done& done) {
     drive();
     if (done()) return Waited::kDone;
-    const Milliseconds deadline = timeout < 0 ? kForever : now() + timeout + (timeout > 0);
+    if (timeout == 0) return Waited::kTimedOut;
+    // One more, as the clock drops the part of a millisecond that has passed.
+    const Milliseconds deadline = timeout < 0 ? kForever : now() + timeout + 1;
     WaitObject::Sleeper sleeper(wait_);
     WEFT_TRY(sleeper.enter());
     while (!sleeper.is_interrupted()) {

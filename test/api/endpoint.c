@@ -54,6 +54,9 @@ TEST(an_fi_info_that_weft_did_not_offer_is_refused) {
   info.caps |= FI_HMEM;
   assert_returns(fi_endpoint(node->domain, &info, &node->ep, NULL), -FI_EINVAL);
   info = *node->info;
+  info.tx_attr = &(struct fi_tx_attr){.op_flags = FI_COMMIT_COMPLETE};
+  assert_returns(fi_endpoint(node->domain, &info, &node->ep, NULL), -FI_EBADFLAGS);
+  info = *node->info;
   info.domain_attr = &(struct fi_domain_attr){.name = "another"};
   assert_returns(fi_endpoint(node->domain, &info, &node->ep, NULL), -FI_EINVAL);
   info = *node->info;

@@ -208,6 +208,20 @@ TEST(deferred_messages_count_only_on_their_own_counter) {
   assert_int_equal(fi_cntr_read(p.a->counters.send) + fi_cntr_read(p.b->counters.recv), 0);
 }
 
+TEST(a_deferred_receive_without_a_counter_leaves_no_trace) {
+  const enum fi_ep_type types[] = {FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM};
+  for (size_t i = 0; i < COUNT_OF(types); ++i) {
+    const struct pair p = open_pair(OPTIONS(.type = types[i], .caps = FI_MSG, .counters = true));
+    const struct iovec in = {blank(8), 8};
+    struct fi_op_msg receive = {p.b->ep, {.msg_iov = &in, .iov_count = 1, .addr = FI_ADDR_UNSPEC}};
+    assert_ok(control(p.b, FI_QUEUE_WORK, work_of(p.b->counters.send, 0, FI_OP_RECV, &receive)));
+    POST(fi_inject(p.a->ep, patterned(8, 1), 8, p.a->peer));
+    AWAIT(has_pattern(in.iov_base, 8, 1));
+    expect_no_completion(p.b->rx_cq);
+    assert_int_equal(fi_cntr_read(p.b->counters.recv), 0);
+  }
+}
+
 TEST(deferred_rma_and_atomics_act_on_the_target) {
   const struct pair p = open_triggered();
   struct region* target = expose(p.b, 8);
