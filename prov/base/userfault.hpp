@@ -37,8 +37,8 @@ class Userfault {
   void close() { descriptor_ = {}; }
 
  private:
-  Descriptor descriptor_;
   Pages probe_;
+  Descriptor descriptor_;  // Closed first: unmapping a watched page would wait for a reader.
 };
 
 }  // namespace weft
