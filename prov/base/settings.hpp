@@ -16,6 +16,8 @@ struct Settings {
   /// `complaints`, unless null, gets each such warning too.
   static Settings load(std::vector<std::string>* complaints = nullptr);
 
+  bool operator==(const Settings&) const = default;
+
   /// IFACE: the interfaces or devices to offer. Empty offers all.
   std::vector<std::string> interfaces;
   /// PEER_TIMEOUT: how long to try to reach a peer.

@@ -206,10 +206,11 @@ std::optional<Route> Addressing::route(const verbs::Port& port, const Settings& 
   }
   if (best) return best;
   for (const auto& [address, reason] : objections) {
-    WEFT_INFO("%s: declined %s on %s, subnet %s: %s (asked source %s, destination %s)",
-              port.name.c_str(), address->address.text().c_str(), address->interface.c_str(),
-              subnet_of(*address).c_str(), reason, listed(sources_).c_str(),
-              listed(destinations_).c_str());
+    WEFT_INFO(
+        "%s: declined %s on %s, subnet %s: %s (asked source %s, destination %s, fabric %.64s)",
+        port.name.c_str(), address->address.text().c_str(), address->interface.c_str(),
+        subnet_of(*address).c_str(), reason, listed(sources_).c_str(),
+        listed(destinations_).c_str(), subnet_ != nullptr ? subnet_ : "any");
   }
   return {};
 }

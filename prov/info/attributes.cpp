@@ -16,6 +16,8 @@ Request::Request(uint32_t api_version, const fi_info* hints) : version(api_versi
   if (hints->tx_attr != nullptr) tx = *hints->tx_attr;
   if (hints->rx_attr != nullptr) rx = *hints->rx_attr;
   if (hints->ep_attr != nullptr) ep = *hints->ep_attr;
+  // Only MSG endpoints are opened from a handle.
+  if (hints->handle != nullptr && number_in(ep.type) == FI_EP_UNSPEC) ep.type = FI_EP_MSG;
   if (hints->domain_attr == nullptr) return;
   // Our headers may be newer than the application's structure.
   std::memcpy(&domain, hints->domain_attr, NewerDomainAttributes::kOffset);

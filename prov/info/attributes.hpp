@@ -4,8 +4,18 @@
 #include <rdma/fabric.h>
 
 #include <cstdint>
+#include <cstring>
 
 namespace weft::info {
+
+/// An application can store any number in an enumeration's field, and C++ may not load it as one.
+template <typename Enumeration>
+unsigned number_in(const Enumeration& field) {
+  unsigned number = 0;
+  static_assert(sizeof number == sizeof field);
+  std::memcpy(&number, &field, sizeof number);
+  return number;
+}
 
 struct Attributes {
   uint64_t caps = 0;

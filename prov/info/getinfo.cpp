@@ -75,12 +75,15 @@ void sort_by_distance(std::vector<verbs::Port>& ports) {
 }
 
 std::vector<Route> routes_over(const std::vector<verbs::Port>& ports, const Addressing& addressing,
-                               const char* domain_name) {
+                               const char* domain_name, const verbs::Port* only_port) {
   const Settings settings = Settings::load();
   std::vector<Route> routes;
   for (const verbs::Port& port : ports) {
     if (domain_name != nullptr && !has_name(port, domain_name)) {
       WEFT_INFO("%s: declined domain_attr->name: asked %.64s", port.name.c_str(), domain_name);
+    } else if (only_port != nullptr && only_port->name != port.name) {
+      WEFT_INFO("%s: declined domain_attr->domain: it is open on %s", port.name.c_str(),
+                only_port->name.c_str());
     } else if (std::optional<Route> route = addressing.route(port, settings)) {
       routes.push_back(*std::move(route));
     }
@@ -110,7 +113,7 @@ bool suits_provider(uint64_t flags, const fi_info* hints) {
 }  // namespace
 
 Result<InfoList> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
-                          const fi_info* hints) {
+                          const fi_info* hints, const verbs::Port* only_port) {
   if (!suits_provider(flags, hints)) return no_data();
   // Ports come before names, so that a machine without RDMA never waits for a name server.
   Result<std::vector<verbs::Port>> ports = verbs::usable_ports();
@@ -119,11 +122,9 @@ Result<InfoList> get_info(uint32_t version, const char* node, const char* servic
   const Result<Addressing> addressing = Addressing::from(node, service, flags, hints);
   if (!addressing) return no_data();
 
-  Request request(version, hints);
-  // Only MSG endpoints are opened from a handle.
-  const fid_t handle = hints != nullptr ? hints->handle : nullptr;
-  if (handle != nullptr && request.ep.type == FI_EP_UNSPEC) request.ep.type = FI_EP_MSG;
-  const std::vector<Route> routes = routes_over(*ports, *addressing, request.domain.name);
+  const Request request(version, hints);
+  const std::vector<Route> routes =
+      routes_over(*ports, *addressing, request.domain.name, only_port);
 
   InfoList list;
   fi_info* last = nullptr;
@@ -132,9 +133,12 @@ Result<InfoList> get_info(uint32_t version, const char* node, const char* servic
       const std::optional<Attributes> answer = match(kind, *route.port, request);
       if (!answer) continue;
       fi_info* entry = make_entry(*answer, route, version).release();
-      entry->handle = handle;
-      if (last == nullptr) list.reset(entry);
-      if (last != nullptr) last->next = entry;
+      if (hints != nullptr) entry->handle = hints->handle;
+      if (last == nullptr) {
+        list.reset(entry);
+      } else {
+        last->next = entry;
+      }
       last = entry;
     }
   }

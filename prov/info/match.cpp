@@ -17,21 +17,14 @@ std::string words(Value value, fi_type type) {
   return text;
 }
 
-/// libfabric has no name for a bit from a newer version, so the number comes too.
+/// libfabric lacks names for some bits, so the number comes too.
 template <typename Bits>
 std::string bit_names(Bits bits, fi_type type) {
   if (bits == 0) return "none";
   const auto number = static_cast<uint64_t>(static_cast<std::make_unsigned_t<Bits>>(bits));
-  return words(bits, type) + Text::format(" (%#" PRIx64 ")", number).c_str();
-}
-
-/// An application can store any number in an enumeration's field, and C++ may not load it as one.
-template <typename Enumeration>
-unsigned number_in(const Enumeration& field) {
-  unsigned number = 0;
-  static_assert(sizeof number == sizeof field);
-  std::memcpy(&number, &field, sizeof number);
-  return number;
+  const std::string names = words(bits, type);
+  const std::string digits = Text::format("%#" PRIx64, number).c_str();
+  return names.empty() ? digits : names + " (" + digits + ')';
 }
 
 template <typename Enumeration>

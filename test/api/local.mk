@@ -46,3 +46,9 @@ test_api_address_vector_LDADD = $(API_SUPPORT)
 test_api_memory_region_LDADD = $(API_SUPPORT)
 test_api_endpoint_LDADD = $(API_SUPPORT)
 test_api_waiting_LDADD = $(API_SUPPORT)
+check_PROGRAMS += test/api/getinfo
+TESTS += test/api/getinfo
+GUEST_TESTS += test/api/getinfo
+test_api_getinfo_SOURCES = test/api/getinfo_fixture.h test/api/getinfo_hints.c \
+  test/api/getinfo_ports.c
+test_api_getinfo_LDADD = $(API_SUPPORT)
