@@ -2,3 +2,8 @@ TESTS += test/tools/driver.sh test/tools/weft-run.sh
 GUEST_TESTS += test/tools/weft-run.sh
 LONG_TESTS += test/tools/vm.sh
 EXTRA_DIST += test/tools/driver.sh test/tools/vm.sh test/tools/weft-run.sh
+
+check_PROGRAMS += test/tools/without-userfaultfd
+TESTS += test/tools/weft-info.sh
+GUEST_TESTS += test/tools/two-ports.sh
+EXTRA_DIST += test/tools/two-ports.sh test/tools/weft-info-checks.sh test/tools/weft-info.sh

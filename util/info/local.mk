@@ -1,0 +1,12 @@
+bin_PROGRAMS += util/info/weft-info
+util_info_weft_info_SOURCES = \
+  util/info/checks.cpp util/info/checks.hpp \
+  util/info/command_line.cpp util/info/command_line.hpp \
+  util/info/connection.cpp util/info/connection.hpp \
+  util/info/finding.hpp \
+  util/info/inventory.cpp util/info/inventory.hpp \
+  util/info/main.cpp \
+  util/info/value.cpp util/info/value.hpp
+util_info_weft_info_CPPFLAGS = $(AM_CPPFLAGS) -DWEFT_PLUGIN_DIRECTORY='"$(providerdir)"'
+util_info_weft_info_LDADD = prov/libweft.la
+dist_man_MANS += man/weft-info.1

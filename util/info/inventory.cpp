@@ -1,0 +1,126 @@
+#include "inventory.hpp"
+
+#include <arpa/inet.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+
+// After net/if.h, with which they would otherwise clash.
+#include <linux/if_vlan.h>
+#include <linux/sockios.h>
+
+#include <iterator>
+
+#include "base/descriptor.hpp"
+#include "base/topology.hpp"
+#include "datagram/limits.hpp"
+#include "info/addressing.hpp"
+#include "info/nic.hpp"
+
+namespace weft::tool {
+namespace {
+
+Value if_known(const std::string& text) { return text.empty() ? Value() : Value(text); }
+
+std::string address_text(int family, const void* bytes) {
+  char text[INET6_ADDRSTRLEN] = "";
+  inet_ntop(family, bytes, text, sizeof text);
+  return text;
+}
+
+Value vlan_of(const std::string& interface) {
+  const Result<Descriptor> any = Descriptor::adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  vlan_ioctl_args query = {.cmd = GET_VLAN_VID_CMD};
+  interface.copy(query.device1, sizeof query.device1 - 1);
+  return any && ioctl(any->get(), SIOCGIFVLAN, &query) == 0 ? Value(query.u.VID) : Value();
+}
+
+const char* type_of(const ibv_gid_entry& entry) {
+  if (entry.gid_type == IBV_GID_TYPE_IB) return "InfiniBand";
+  return entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? "RoCE v1" : "RoCE v2";
+}
+
+Value gids_of(const verbs::Port& port) {
+  std::vector<Value> gids;
+  for (int index = 0; index < port.attributes.gid_tbl_len; ++index) {
+    ibv_gid_entry entry = {};
+    if (ibv_query_gid_ex(port.context, port.number, index, &entry, 0) != 0) continue;  // Unused.
+    if (entry.gid_type == IBV_GID_TYPE_IB && entry.gid.global.interface_id == 0) continue;
+    char name[IF_NAMESIZE] = "";
+    const bool has_interface = if_indextoname(entry.ndev_ifindex, name) != nullptr;
+    const std::string mac =
+        has_interface ? first_line(std::string("/sys/class/net/") + name + "/address") : "";
+    gids.push_back(Value::record({{"gid", address_text(AF_INET6, entry.gid.raw)},
+                                  {"index", index},
+                                  {"type", type_of(entry)},
+                                  {"interface", if_known(name)},
+                                  {"mac", if_known(mac)},
+                                  {"vlan", has_interface ? vlan_of(name) : Value()}}));
+  }
+  return Value::list(std::move(gids));
+}
+
+Value partition_keys_of(const verbs::Port& port) {
+  constexpr unsigned kPartition = 0x7fff;  // The other bit is for full membership.
+  std::vector<Value> keys;
+  for (int index = 0; index < port.attributes.pkey_tbl_len; ++index) {
+    __be16 key = 0;
+    if (ibv_query_pkey(port.context, port.number, index, &key) != 0) continue;
+    if ((ntohs(key) & kPartition) != 0)
+      keys.emplace_back(Text::format("%#06x", ntohs(key)).c_str());
+  }
+  return Value::list(std::move(keys));
+}
+
+Value addresses_of(const verbs::Port& port) {
+  std::vector<Value> addresses;
+  for (const verbs::PortAddress& own : port.addresses) {
+    std::string text = address_text(own.address.family(), own.address.host().data());
+    if (own.address.is_link_local()) text += '%' + own.interface;
+    addresses.push_back(Value::record(
+        {{"address", text}, {"interface", own.interface}, {"subnet", info::subnet_of(own)}}));
+  }
+  return Value::list(std::move(addresses));
+}
+
+}  // namespace
+
+const char* state_of(const verbs::Port& port) {
+  constexpr const char* kNames[] = {"unknown", "down", "init", "armed", "active", "deferred"};
+  const auto state = static_cast<size_t>(port.attributes.state);
+  return kNames[state < std::size(kNames) ? state : 0];
+}
+
+Value inventory_of(const verbs::Port& port) {
+  const ibv_device_attr& device = port.device;
+  const int numa_node = numa_node_of(port.context->device->ibdev_path);
+  const size_t megabits = info::link_speed(port.attributes) / 1'000'000;
+  const bool has_lid = port.attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
+  const bool is_usable = obstacle_of(port) == verbs::Obstacle::kNone;
+  return Value::record({
+      {"name", port.name},
+      {"device", port.context->device->name},
+      {"port", port.number},
+      {"firmware", if_known(device.fw_ver)},
+      {"state", state_of(port)},
+      {"link_layer", info::link_layer(port.attributes)},
+      {"mtu", datagram::message_limit(port)},
+      {"speed_mbit", megabits != 0 ? Value(megabits) : Value()},
+      {"numa_node", numa_node >= 0 ? Value(numa_node) : Value()},
+      {"lid", has_lid ? Value(port.attributes.lid) : Value()},
+      {"addresses", addresses_of(port)},
+      {"gids", gids_of(port)},
+      {"pkeys", partition_keys_of(port)},
+      {"max_message_size", port.attributes.max_msg_sz},
+      {"max_inline_size", is_usable ? Value(port.max_inline) : Value()},
+      {"max_queue_pairs", device.max_qp},
+      {"max_queue_depth", device.max_qp_wr},
+      {"max_sges", device.max_sge},
+      {"max_reads", device.max_qp_rd_atom},
+      {"max_cq_depth", device.max_cqe},
+      {"max_srq_depth", device.max_srq_wr},
+      {"max_regions", device.max_mr},
+      {"max_region_size", device.max_mr_size},
+  });
+}
+
+}  // namespace weft::tool

@@ -1,0 +1,86 @@
+// weft-info: the ports, the checks and the connection test, as an outline or as JSON.
+#include <rdma/fabric.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <exception>
+
+#include "base/settings.hpp"
+#include "checks.hpp"
+#include "command_line.hpp"
+#include "connection.hpp"
+#include "inventory.hpp"
+
+namespace weft::tool {
+namespace {
+
+const char* name_of(Severity severity) {
+  constexpr const char* kNames[] = {"ok", "warning", "error"};
+  return kNames[std::to_underlying(severity)];
+}
+
+bool has_error(const Findings& findings) {
+  return std::ranges::count(findings, Severity::kError, &Finding::severity) != 0;
+}
+
+std::string as_json(std::vector<Value> ports, const Findings& findings) {
+  std::vector<Value> checks;
+  for (const Finding& finding : findings) {
+    checks.push_back(Value::record({{"check", finding.check},
+                                    {"result", name_of(finding.severity)},
+                                    {"text", finding.text},
+                                    {"mend", finding.mend.empty() ? Value() : finding.mend}}));
+  }
+  const Value report = Value::record({{"version", PACKAGE_VERSION},
+                                      {"ok", !has_error(findings)},
+                                      {"ports", Value::list(std::move(ports))},
+                                      {"checks", Value::list(std::move(checks))}});
+  return report.json() + '\n';
+}
+
+std::string as_text(const std::vector<Value>& ports, const Findings& findings) {
+  std::string text;
+  for (const Value& port : ports) text += port.outline() + '\n';
+  for (const Finding& finding : findings) {
+    text +=
+        Text::format("%-9s", name_of(finding.severity)).c_str() + printable(finding.text) + '\n';
+    if (!finding.mend.empty()) text += "  mend:  " + printable(finding.mend) + '\n';
+  }
+  return text;
+}
+
+int run(const Options& options) {
+  // Listing the parameters starts libfabric, and with it the log that discovery writes to.
+  fi_param* parameters = nullptr;
+  if (int count = 0; fi_getparams(&parameters, &count) == 0) fi_freeparams(parameters);
+  Settings::define();
+
+  const Result<std::vector<verbs::Port>> ports = verbs::all_ports();
+  std::vector<Value> inventory;
+  if (ports) std::ranges::transform(*ports, std::back_inserter(inventory), inventory_of);
+  Findings findings = check_setup(ports);
+  if ((options.listen || options.connect) && !has_error(findings)) {
+    findings.push_back(test_connection(options));
+  }
+
+  const std::string report =
+      options.json ? as_json(std::move(inventory), findings) : as_text(inventory, findings);
+  if (fputs(report.c_str(), stdout) == EOF || fflush(stdout) == EOF) {
+    perror("weft-info: standard output");
+    return 1;
+  }
+  return has_error(findings) ? 1 : 0;
+}
+
+}  // namespace
+}  // namespace weft::tool
+
+int main(int count, char** arguments) {
+  try {
+    const auto options = weft::tool::parse_command_line(count, arguments);
+    return options ? weft::tool::run(*options) : options.error();
+  } catch (const std::exception& error) {
+    fprintf(stderr, "weft-info: %s\n", error.what());
+    return 1;
+  }
+}
