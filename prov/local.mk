@@ -11,7 +11,8 @@ prov_libweft_fi_la_LIBADD = prov/libweft.la
 prov_libweft_fi_la_LDFLAGS = $(AM_LDFLAGS) -module -avoid-version -shared \
   -Wl,-z,nodelete -Wl,--version-script=$(srcdir)/prov/abi/exports.map
 EXTRA_prov_libweft_fi_la_DEPENDENCIES = prov/abi/exports.map
-EXTRA_DIST += prov/abi/exports.map
+EXTRA_DIST += prov/abi/exports.map docs/migrating.md
+dist_man_MANS += man/fi_weft.7
 
 include prov/base/local.mk
 include prov/verbs/local.mk
