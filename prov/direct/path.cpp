@@ -9,7 +9,6 @@
 namespace weft::direct {
 namespace {
 
-constexpr int kPollBatch = 16;
 /// A device flushes a queue pair within moments, or never.
 constexpr Milliseconds kFlushTime = 1000;
 /// Another thread may take the event that a closing endpoint sleeps for.
@@ -112,7 +111,7 @@ Result<> Path::send(const Transfer& transfer) {
 Result<> Path::receive(const Transfer& transfer) {
   if (receives_.is_full() || events_.has_mail()) progress();
   if (ended_) {
-    // An application that reposts can't know that the peer has just left, so this is no refusal.
+ // An application that reposts can't know that the peer has just left, so this is no refusal.
     Pending{transfer.context, transfer.flags, transfer.counter}.fail(bindings_.receive_queue.get(),
                                                                      leftover_error());
     return {};
@@ -136,50 +135,49 @@ void Path::on_refused_receive(int status) noexcept {
   receives_.withdraw(call_failed(FI_WEFT_E_POST_RECV, std::abs(status)).error());
 }
 
-[[gnu::always_inline]] inline Error Path::poll() {
-  ibv_wc completions[kPollBatch];
-  Error first;
-  for (int count = kPollBatch; count == kPollBatch;) {
-    count = events_.queue().poll(completions, kPollBatch);
-    if (count < 0) [[unlikely]]
-      return call_failed(FI_WEFT_E_POLL_CQ, EIO).error();
-    for (const ibv_wc& completion : std::span(completions, static_cast<size_t>(count))) {
-      if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
-        const Error error = on_failure(completion);
-        if (!first) first = error;
-      } else if (completion.wr_id == kReceiveId) {
-        receives_.on_message(completion);
+// The common cases make no call after the poll, which spares saving registers.
+void Path::progress() noexcept {
+  if (events_.has_mail() || sends_.has_chain()) [[unlikely]]
+    return attend();
+  const int count = poll();
+  int next = 0;
+  for (; next < count; ++next) {
+    const ibv_wc& completion = completions_[next];
+    if (completion.status != IBV_WC_SUCCESS ||
+        !(completion.wr_id == kReceiveId ? receives_.try_deliver(completion) : sends_.try_retire(completion.wr_id))) [[unlikely]]
+      break;
+  }
+  if (next != count || count == kPollBatch) [[unlikely]]
+    continue_progress(next, count);
+}
+
+void Path::continue_progress(int first, int count) noexcept {
+  if (const Error error = handle_completions(first, count)) end(error);
+}
+
+Error Path::handle_completions(int first, int count) {
+  Error failure;
+  for (; count >= 0; first = 0, count = poll()) {
+    for (int i = first; i < count; ++i) {
+      const ibv_wc& completion = completions_[i];
+      const Error error = completion.status == IBV_WC_SUCCESS ? Error() : verbs::completion_error(completion);
+      if (!failure) failure = error;
+      if (completion.wr_id == kReceiveId) {
+        receives_.on_completion(completion, error);
       } else {
-        sends_.retire_before(completion.wr_id);
+        sends_.on_completion(completion.wr_id, error);
       }
     }
+    if (count < kPollBatch) return failure;
   }
-  return first;
-}
-
-Error Path::on_failure(const ibv_wc& completion) {
-  const Error error = verbs::completion_error(completion);
-  if (completion.wr_id == kReceiveId) {
-    receives_.on_failure(error);
-  } else {
-    sends_.on_failure(completion.wr_id, error);
-  }
-  return error;
-}
-
-void Path::progress() noexcept {
-  if (events_.has_mail() || sends_.has_chain()) [[unlikely]] {
-    attend();
-    if (ended_) return;
-  }
-  if (const Error error = poll()) [[unlikely]]
-    end(error);
+  return call_failed(FI_WEFT_E_POLL_CQ, EIO).error();
 }
 
 // The only mail is the connection's end. It is never taken, and so keeps progress() off the CQ.
 void Path::attend() noexcept {
   if (sends_.has_chain()) post_chain();
-  if (events_.has_mail()) end({});
+  if (events_.has_mail()) return end({});
+  continue_progress(0, poll());
 }
 
 bool Path::arm() noexcept {
@@ -206,11 +204,11 @@ void Path::end(Error cause) noexcept {
     // Soft-RoCE leaves a receive that was posted in the error state until it enters that again.
     ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
     ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);
-    sends_.post_marker();
-  }
+    (void)sends_.post_marker();
+ }
   for (const Milliseconds deadline = now() + kFlushTime;; sched_yield()) {
-    const bool lost = is_device_lost(poll()) || !flushes;
-    if (lost || (receives_.is_empty() && !sends_.awaits_completion()) || now() >= deadline) break;
+    const bool lost = is_device_lost(handle_completions(0, poll())) || !flushes;
+    if (lost || (receives_.is_empty() && !sends_.awaits_marker()) || now() >= deadline) break;
   }
   connection_.release();
   sends_.fail_all(leftover_error());
@@ -231,7 +229,7 @@ void Path::shut_down(Domain::Guard& guard) {
 }
 
 void Path::deliver_injects(Domain::Guard& guard) {
-  if (!check_status(FI_WEFT_E_POST_SEND, sends_.post_marker())) return;
+  if (!sends_.post_marker()) return;
   const Milliseconds start = now();
   for (Milliseconds next_warning = kWarningInterval; arm() && sends_.holds_inject();) {
     const Milliseconds waited = now() - start;

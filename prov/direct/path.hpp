@@ -8,7 +8,7 @@
 
 namespace weft::direct {
 
-class Path final : public DataPath, public Driver, Pinned {
+class Path final : public Driver, public DataPath, Pinned {
  public:
   /// `bindings`, which have an EQ, and `connection` outlive it.
   static Result<std::unique_ptr<Path>> open(Domain& domain, const fi_info& info,
@@ -48,14 +48,17 @@ class Path final : public DataPath, public Driver, Pinned {
   void silence();
 
  private:
-  Path(Domain& domain, const SendQueue::Limits& limits, size_t receive_depth,
+ static constexpr int kPollBatch = 16;
+
+ Path(Domain& domain, const SendQueue::Limits& limits, size_t receive_depth,
        const Bindings& bindings, Connection& connection);
 
   Result<> open_for_sending();
   void post_chain();
-  /// Takes all completions. Returns the first failure among them.
-  Error poll();
-  [[gnu::cold]] Error on_failure(const ibv_wc& completion);
+  int poll() { return events_.queue().poll(completions_.data(), kPollBatch); }
+  /// Handles the polled completions from `first` on, and all that follow. Returns the first failure.
+  Error handle_completions(int first, int count);
+  [[gnu::noinline]] void continue_progress(int first, int count) noexcept;
   [[gnu::cold]] void on_refused_send(int status) noexcept;
   [[gnu::cold]] void on_refused_receive(int status) noexcept;
   [[gnu::cold]] void attend() noexcept;
@@ -70,7 +73,8 @@ class Path final : public DataPath, public Driver, Pinned {
   bool ended_ = false;
   ReceiveQueue receives_;
   SendQueue sends_;
-  Domain& domain_;
+  std::array<ibv_wc, kPollBatch> completions_;
+ Domain& domain_;
   const Bindings& bindings_;
   Connection& connection_;
   ibv_qp* queue_pair_ = nullptr;

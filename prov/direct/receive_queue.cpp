@@ -1,5 +1,7 @@
 #include "direct/receive_queue.hpp"
 
+#include <arpa/inet.h>
+
 #include "base/check.hpp"
 
 namespace weft::direct {
@@ -16,25 +18,31 @@ Result<> ReceiveQueue::post(ibv_sge* pieces, int count, const Pending& pending) 
   ibv_recv_wr request = {.wr_id = kReceiveId, .sg_list = pieces, .num_sge = count};
   ibv_recv_wr* refused = nullptr;
   WEFT_TRY(check_status(FI_WEFT_E_POST_RECV, ibv_post_recv(queue_pair_, &request, &refused)));
-  ring_[ring_.head++] = pending;
+  ring_.push(pending);
   return {};
 }
 
-void ReceiveQueue::on_data(const Pending& receive, const ibv_wc& completion) {
+void ReceiveQueue::withdraw(Error error) {
+  Ring::Slot* newest = ring_.tail;
+  while (newest->next != ring_.head) newest = newest->next;
+  ring_.fail_from(newest, queue_, error);
+}
+
+void ReceiveQueue::on_completion(const ibv_wc& completion, Error error) {
+  const Pending& receive = ring_.pop();
+  if (error) return receive.fail(queue_, error);
   // A write with CQ data uses up a receive (FI_RX_CQ_DATA), but is no message. Its entry is what
-  // the peer asked for, and so doesn't depend on the receive's flags.
+  // the peer asked for, and so doesn't depend on the receive's FI_COMPLETION.
   const bool is_write = completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-  const uint64_t wanted = is_write ? FI_RECV : FI_COMPLETION;
-  if ((receive.flags & wanted) != 0 && queue_ != nullptr) {
-    queue_->push(
-        {.context = receive.context,
-         .flags = FI_REMOTE_CQ_DATA | (is_write ? FI_RMA | FI_REMOTE_WRITE : FI_MSG | FI_RECV),
-         .length = completion.byte_len,
-         .data = ntohl(completion.imm_data)});
+  const bool has_data = (completion.wc_flags & IBV_WC_WITH_IMM) != 0;
+  const uint64_t kind = is_write ? FI_RMA | FI_REMOTE_WRITE : FI_MSG | FI_RECV;
+  if ((receive.flags & (is_write ? FI_RECV : FI_COMPLETION)) != 0 && queue_ != nullptr) {
+    queue_->push({.context = receive.context,
+                  .flags = kind | (has_data ? FI_REMOTE_CQ_DATA : 0),
+                  .length = completion.byte_len,
+                  .data = has_data ? ntohl(completion.imm_data) : 0});
   }
   if (!is_write && receive.counter != nullptr) receive.counter->count();
 }
-
-void ReceiveQueue::on_failure(Error error) { ring_[ring_.tail++].fail(queue_, error); }
 
 }  // namespace weft::direct

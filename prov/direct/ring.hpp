@@ -1,57 +1,75 @@
 // The operations that one of a queue pair's two queues holds. They end in the order of posting.
 #pragma once
 
-#include <bit>
-#include <memory>
+#include <vector>
 
 #include "object/bindings.hpp"
 #include "object/data_path.hpp"
 
 namespace weft::direct {
 
-/// An operation, with all of its flags.
+/// An operation, with all of its flags. One of weft's own, or one that was silenced, has no kind.
 struct Pending {
   void* context;
   uint64_t flags;
   Counter* counter;
 
+  bool is_awaited() const { return (flags & FI_COMPLETION) != 0 || counter != nullptr; }
+  /// The common case: success means an entry, and nothing else.
+  bool is_plain() const { return (flags & FI_COMPLETION) != 0 && counter == nullptr; }
   Report report() const { return {context, flags & (kKindFlags | FI_COMPLETION), counter}; }
 
   void fail(CompletionQueue* queue, Error error) const {
-    // weft's own requests are of no kind.
     if ((flags & kKindFlags) != 0) report().fail(queue, error);
   }
 };
 
-/// Operations are numbered from 0. Those from `tail` up to `head` are pending.
+/// Linked, because following a pointer is cheaper than indexing.
 class Ring {
  public:
-  explicit Ring(size_t capacity)
-      : mask_(std::bit_ceil(capacity) - 1), slots_(std::make_unique<Pending[]>(mask_ + 1)) {}
+  struct Slot {
+    Pending pending;
+    Slot* next;
+    unsigned send_flags;  ///< That every request in this slot of a send queue has.
+  };
 
-  Pending& operator[](uint64_t number) const { return slots_[number & mask_]; }
-  size_t size() const { return head - tail; }
+  explicit Ring(size_t depth) : slots_(depth + 1) {
+    for (size_t i = 0; i <= depth; ++i) slots_[i].next = &slots_[(i + 1) % slots_.size()];
+    head = tail = slots_.data();
+  }
+
+  std::span<Slot> slots() { return slots_; }
+  bool is_empty() const { return head == tail; }
+  bool is_full() const { return head->next == tail; }
+
+  Slot& push(const Pending& pending) {
+    head->pending = pending;
+    return *std::exchange(head, head->next);
+  }
+  const Pending& pop() { return std::exchange(tail, tail->next)->pending; }
 
   /// Leaves the pending operations with nothing to report. An inject stays known as one.
   void silence() const {
-    for (uint64_t number = tail; number != head; ++number) {
-      Pending& pending = (*this)[number];
-      pending = {.flags = (pending.flags & FI_COMPLETION) != 0 ? 0 : pending.flags & FI_INJECT};
+    for (Slot* slot = tail; slot != head; slot = slot->next) {
+      const uint64_t flags = slot->pending.flags;
+      slot->pending = {.flags = (flags & FI_COMPLETION) != 0 ? 0 : flags & FI_INJECT};
     }
   }
 
   /// Fails the operations from `first` on, and forgets them.
-  void fail_from(uint64_t first, CompletionQueue* queue, Error error) {
-    for (uint64_t number = first; number != head; ++number) (*this)[number].fail(queue, error);
+  void fail_from(Slot* first, CompletionQueue* queue, Error error) {
+    for (const Slot* slot = first; slot != head; slot = slot->next) slot->pending.fail(queue, error);
     head = first;
   }
 
-  uint64_t head = 0;
-  uint64_t tail = 0;
+  Slot* head;  ///< The next to be used.
+  Slot* tail;  ///< The oldest in use.
 
  private:
-  uint64_t mask_;
-  std::unique_ptr<Pending[]> slots_;
+  std::vector<Slot> slots_;
 };
+
+/// Every receive completes, and in order, so all have this wr_id. A send's is its slot.
+inline constexpr uint64_t kReceiveId = 0;
 
 }  // namespace weft::direct

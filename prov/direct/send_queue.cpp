@@ -2,11 +2,15 @@
 
 #include <algorithm>
 
+#include "base/check.hpp"
+
 namespace weft::direct {
 namespace {
 
 /// Longer runs of unsignalled requests would save little more.
 constexpr size_t kLongestInterval = 64;
+
+Ring::Slot* slot_of(uint64_t wr_id) { return reinterpret_cast<Ring::Slot*>(wr_id); }
 
 ibv_wr_opcode opcode_of(uint64_t flags) {
   const bool has_data = (flags & FI_REMOTE_CQ_DATA) != 0;
@@ -15,31 +19,27 @@ ibv_wr_opcode opcode_of(uint64_t flags) {
   return has_data ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
 }
 
-bool is_awaited(const Pending& pending) {
-  return (pending.flags & FI_COMPLETION) != 0 || pending.counter != nullptr;
-}
-
 }  // namespace
 
-// With an interval within the depth, a full queue always holds a signalled request.
 SendQueue::SendQueue(const Limits& limits, const Bindings& bindings)
-    : ring_(limits.depth + 1),
-      interval_(std::clamp<size_t>(limits.depth / 4, 1, kLongestInterval)),
-      signal_due_(interval_ - 1),
-      limits_(limits),
-      queue_(bindings.transmit_queue.get()),
-      counter_(bindings.sends.get()) {}
+    : ring_(limits.depth), queue_(bindings.transmit_queue.get()), counter_(bindings.sends.get()), limits_(limits) {
+  // A full queue then always holds a signalled request, and so empties.
+  const size_t interval = std::clamp<size_t>(limits.depth / 4, 1, kLongestInterval);
+  const std::span<Ring::Slot> slots = ring_.slots();
+  for (size_t i = interval - 1; i < slots.size(); i += interval) slots[i].send_flags = IBV_SEND_SIGNALED;
+}
+
+void SendQueue::allow_staging(bool allowed) {
+  inline_bound_ = allowed ? std::min(limits_.inline_size, limits_.message_size) + 1 : 0;
+  message_bound_ = allowed ? limits_.message_size + 1 : 0;
+}
 
 void SendQueue::open(ibv_qp* queue_pair) {
   queue_pair_ = queue_pair;
-  open_ = true;
-  fast_limit_ = limits_.depth;
+  allow_staging(open_ = true);
 }
 
-void SendQueue::close() {
-  open_ = false;
-  fast_limit_ = 0;
-}
+void SendQueue::close() { allow_staging(open_ = false); }
 
 Result<bool> SendQueue::append(const Transfer& transfer) {
   const uint64_t flags = transfer.flags;
@@ -57,65 +57,58 @@ Result<bool> SendQueue::append(const Transfer& transfer) {
   request.next = nullptr;
   request.opcode = opcode_of(flags);
   request.imm_data = htonl(static_cast<uint32_t>(transfer.data));
+  const Ring::Slot& slot = ring_.push({transfer.context, flags, transfer.counter});
+  request.wr_id = id_of(slot);
   // Only a read can be overtaken on a queue pair, and that is what the device's fence waits for.
-  request.send_flags = (access == Access::kInline ? IBV_SEND_INLINE : 0) |
+  request.send_flags = slot.send_flags | (access == Access::kInline ? IBV_SEND_INLINE : 0) |
                        ((flags & FI_FENCE) != 0 ? IBV_SEND_FENCE : 0);
-  const Pending pending = {transfer.context, flags, transfer.counter};
-  ring_[ring_.head] = pending;
-  request.wr_id = ++ring_.head;
-  if (request.wr_id > signal_due_) signal(request);
-
   if (chained_ != 0) chain_[chained_ - 1].request.next = &request;
   ++chained_;
-  fast_limit_ = 0;
+  allow_staging(false);
   // An inject's buffer is gone once the call returns, and nobody would come for an unawaited one.
-  return (flags & (FI_MORE | FI_INJECT)) == FI_MORE && is_awaited(pending) &&
+  return (flags & (FI_MORE | FI_INJECT)) == FI_MORE && slot.pending.is_awaited() &&
          chained_ < kChainLimit && !is_full();
 }
 
-void SendQueue::signal(ibv_send_wr& request) {
-  request.send_flags |= IBV_SEND_SIGNALED;
-  signal_due_ = request.wr_id - 1 + interval_;
-}
-
 int SendQueue::post_chain() {
-  // One completion serves the whole chain. All but the last request in it are awaited.
-  if (chained_ > 1 || is_awaited(ring_[ring_.head - 1])) signal(chain_[chained_ - 1].request);
+  // One completion serves the whole chain, in which all but perhaps the last are awaited.
+  ibv_send_wr& last = chain_[chained_ - 1].request;
+  if (chained_ > 1 || slot_of(last.wr_id)->pending.is_awaited()) last.send_flags |= IBV_SEND_SIGNALED;
   chained_ = 0;
-  fast_limit_ = ring_.tail + limits_.depth;
+  allow_staging(open_);
   refused_ = &chain_.front().request;  // A driver that refuses them all needn't say so.
   const int status = ibv_post_send(queue_pair_, refused_, &refused_);
   if (status == 0) refused_ = &staged_;
   return status;
 }
 
-void SendQueue::withdraw(Error error) {
-  ring_.fail_from(refused_->wr_id - 1, queue_, error);
-  signal_due_ = ring_.tail + interval_ - 1;  // What remains may all be unsignalled.
+void SendQueue::withdraw(Error error) { ring_.fail_from(slot_of(refused_->wr_id), queue_, error); }
+
+void SendQueue::on_completion(uint64_t wr_id, Error error) {
+  // A request that fails or is flushed completes even if unsignalled, so those before it succeeded.
+  while (ring_.tail != slot_of(wr_id)) ring_.pop().report().succeed(queue_);
+  if (ring_.is_empty()) {
+    awaits_marker_ = false;
+  } else if (error) {
+    ring_.pop().fail(queue_, error);
+  } else {
+    ring_.pop().report().succeed(queue_);
+  }
 }
 
-void SendQueue::on_failure(uint64_t wr_id, Error error) {
-  // A failed or flushed request completes whether it was signalled or not.
-  retire_before(wr_id - 1);
-  ring_[ring_.tail++].fail(queue_, error);
-}
-
-int SendQueue::post_marker() {
-  if (ring_.size() == 0 || signalled_end() == ring_.head) return 0;
-  // The peer's device answers an empty write by itself, whatever the key.
-  ring_[ring_.head] = {};
-  ibv_send_wr marker = {
-      .wr_id = ring_.head + 1, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+Result<> SendQueue::post_marker() {
+  if (ring_.is_empty() || awaits_marker_) return {};
+  // It names the unused slot. The peer's device answers an empty write by itself, whatever the key.
+  ibv_send_wr marker = {.wr_id = id_of(*ring_.head), .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
   ibv_send_wr* refused = nullptr;
-  const int status = ibv_post_send(queue_pair_, &marker, &refused);
-  if (status == 0) signal_due_ = ring_.head++ + interval_;
-  return status;
+  WEFT_TRY(check_status(FI_WEFT_E_POST_SEND, ibv_post_send(queue_pair_, &marker, &refused)));
+  awaits_marker_ = true;
+  return {};
 }
 
 bool SendQueue::holds_inject() const {
-  for (uint64_t number = ring_.tail; number != ring_.head; ++number) {
-    const uint64_t flags = ring_[number].flags;
-    if ((flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT) return true;
+  for (const Ring::Slot* slot = ring_.tail; slot != ring_.head; slot = slot->next) {
+    if ((slot->pending.flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT) return true;
   }
   return false;
 }

@@ -42,6 +42,9 @@ class CompletionQueue : public fid_cq, public Object {
   DriverSet& drivers() { return drivers_; }
   const WaitObject& wait_object() const { return wait_; }
 
+  /// True if push() will write straight into a reader's array, and so make no call.
+  bool has_room() const { return room_ != 0; }
+
   [[gnu::always_inline]] void push(const Completion& completion) noexcept {
     if (room_ == 0) [[unlikely]] {
       // Field by field, so that the other branch needs no Completion in memory.

@@ -44,7 +44,8 @@ class MemoryRegion : public fid_mr, public Object {
   bool covers(const void* address, size_t length) const {
     const size_t offset =
         reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(start_);
-    return offset <= length_ && length <= length_ - offset;
+    size_t rest = 0;
+ return !__builtin_sub_overflow(length_, offset, &rest) && length <= rest;
   }
 
   /// True if local_key() lets the device read the range, and also write it if `write`.

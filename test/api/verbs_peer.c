@@ -80,6 +80,10 @@ static void serve(struct options options, struct process* other) {
 static void call(struct options options, struct process* other) {
   struct name name;
   hear(other, name);
+  // Both addresses go in the hints: with FI_SOURCE, verbs drops the destination.
+  struct name own = name;
+  ((struct sockaddr_in*)&own.address)->sin_port = 0;
+  options.name = &own;
   const struct event rejection = expect_event_error(open_caller(options, &name, NULL, 0)->eq);
   assert_int_equal(rejection.err, FI_ECONNREFUSED);
   assert_greeting(rejection, 1);
