@@ -54,7 +54,8 @@ class FastCalls {
                                           uint64_t data, uint64_t tag, void* context) {
     const EndpointHandle& handle = handle_of(ep);
     const Guard guard(handle.endpoint->domain());
-    return static_cast<Path&>(*handle.path).try_send(buffer, length, descriptor, peer, flags, data, tag, context);
+    return static_cast<Path&>(*handle.path)
+        .try_send(buffer, length, descriptor, peer, flags, data, tag, context);
   }
 
   [[gnu::always_inline]] static bool posted(fid_ep* ep, void* buffer, size_t length,
@@ -62,7 +63,8 @@ class FastCalls {
                                             uint64_t tag, uint64_t ignore, void* context) {
     const EndpointHandle& handle = handle_of(ep);
     const Guard guard(handle.endpoint->domain());
-    return static_cast<Path&>(*handle.path).try_receive(buffer, length, descriptor, peer, flags, tag, ignore, context);
+    return static_cast<Path&>(*handle.path)
+        .try_receive(buffer, length, descriptor, peer, flags, tag, ignore, context);
   }
 
   /// Pieces that the fast members can take.

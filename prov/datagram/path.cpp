@@ -77,7 +77,7 @@ void Path::finish() {
 }
 
 Result<> Path::send(const Transfer& transfer) {
-  if (sender_.is_full() || site_.events.has_mail()) progress();
+  if (sender_.is_full() || !sender_.has_spare_buffer() || site_.events.has_mail()) progress();
   if (failure_) return fail(failure_);
   if (sender_.is_full()) return would_block();
   Result<> sent;

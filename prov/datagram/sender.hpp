@@ -16,6 +16,7 @@ class Sender : Pinned {
   explicit Sender(Site& site);
 
   bool is_full() const { return posted_.size() + waiting_ >= site_.depth; }
+  bool has_spare_buffer() const { return buffers_.available() != 0; }
   bool is_idle() const { return posted_.empty(); }
 
   /// To the AV's entry `transfer.peer`, which is looked up first if it must be.

@@ -31,6 +31,7 @@ Connection::Connection(Domain& domain, ::fid& source, RejectionReader read_rejec
 Connection::~Connection() {
   const auto lock = thread_.lock();
   enter(kEnded);  // The watch lasts a little longer.
+  loss_reported_ = true;
   id_.reset();
 }
 
@@ -106,7 +107,7 @@ Result<> Connection::accept(Bytes data) {
 }
 
 void Connection::on_cm_event(const verbs::CmEvent& event) {
-  if (state() == kEnded) return;
+  if (state() == kEnded) return report_loss(event.error());
   Result<> step;
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
@@ -146,7 +147,8 @@ void Connection::on_rejected(const verbs::CmEvent& event) {
 }
 
 void Connection::on_device_event(const verbs::DeviceEvent& event) {
-  if (state() == kEnded || mailbox_ == nullptr) return;
+  if (state() == kEnded) return report_loss(verbs::device_error(event.type));
+  if (mailbox_ == nullptr) return;
   const bool is_ours =
       event.element == id_.queue_pair() || event.element == mailbox_->queue().get();
   switch (event.type) {
@@ -183,8 +185,15 @@ void Connection::end(Error cause, Bytes rejection) {
   id_.disconnect();
   // The mail goes first, so that whoever has read the event finds the operations ended.
   mailbox_->send_mail();
-  if (!was_connected_ || is_device_lost(cause)) events_->post_error(source_, cause, 0, rejection);
-  if (was_connected_) events_->post_connection(FI_SHUTDOWN, source_);
+  if (!was_connected_) return events_->post_error(source_, cause, 0, rejection);
+  report_loss(cause);
+  events_->post_connection(FI_SHUTDOWN, source_);
+}
+
+// The connection may have ended already, from the flush that the loss caused.
+void Connection::report_loss(Error cause) {
+  if (!was_connected_ || !is_device_lost(cause) || cause.code() == FI_WEFT_E_CQ_OVERRUN) return;
+  if (!std::exchange(loss_reported_, true)) events_->post_error(source_, cause);
 }
 
 void Connection::release() {

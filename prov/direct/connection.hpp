@@ -58,6 +58,7 @@ class Connection final : verbs::CmHandler, verbs::DeviceHandler {
   void on_established(const verbs::CmEvent& event);
   void on_rejected(const verbs::CmEvent& event);
   void end(Error cause, Bytes rejection);
+  void report_loss(Error cause);
   void enter(State state) { state_.store(state, std::memory_order_release); }
 
   Domain& domain_;
@@ -70,6 +71,7 @@ class Connection final : verbs::CmHandler, verbs::DeviceHandler {
   Error cause_;
   bool was_connected_ = false;
   bool watching_ = false;
+  bool loss_reported_ = false;
   Address local_;
   Address peer_;
   rdma_conn_param request_ = {};

@@ -111,7 +111,7 @@ Result<> Path::send(const Transfer& transfer) {
 Result<> Path::receive(const Transfer& transfer) {
   if (receives_.is_full() || events_.has_mail()) progress();
   if (ended_) {
- // An application that reposts can't know that the peer has just left, so this is no refusal.
+    // An application that reposts can't know that the peer has just left, so this is no refusal.
     Pending{transfer.context, transfer.flags, transfer.counter}.fail(bindings_.receive_queue.get(),
                                                                      leftover_error());
     return {};
@@ -144,7 +144,8 @@ void Path::progress() noexcept {
   for (; next < count; ++next) {
     const ibv_wc& completion = completions_[next];
     if (completion.status != IBV_WC_SUCCESS ||
-        !(completion.wr_id == kReceiveId ? receives_.try_deliver(completion) : sends_.try_retire(completion.wr_id))) [[unlikely]]
+        !(completion.wr_id == kReceiveId ? receives_.try_deliver(completion)
+                                         : sends_.try_retire(completion.wr_id))) [[unlikely]]
       break;
   }
   if (next != count || count == kPollBatch) [[unlikely]]
@@ -160,7 +161,8 @@ Error Path::handle_completions(int first, int count) {
   for (; count >= 0; first = 0, count = poll()) {
     for (int i = first; i < count; ++i) {
       const ibv_wc& completion = completions_[i];
-      const Error error = completion.status == IBV_WC_SUCCESS ? Error() : verbs::completion_error(completion);
+      const Error error =
+          completion.status == IBV_WC_SUCCESS ? Error() : verbs::completion_error(completion);
       if (!failure) failure = error;
       if (completion.wr_id == kReceiveId) {
         receives_.on_completion(completion, error);
@@ -205,7 +207,7 @@ void Path::end(Error cause) noexcept {
     ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
     ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);
     (void)sends_.post_marker();
- }
+  }
   for (const Milliseconds deadline = now() + kFlushTime;; sched_yield()) {
     const bool lost = is_device_lost(handle_completions(0, poll())) || !flushes;
     if (lost || (receives_.is_empty() && !sends_.awaits_marker()) || now() >= deadline) break;

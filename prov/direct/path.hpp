@@ -48,15 +48,16 @@ class Path final : public Driver, public DataPath, Pinned {
   void silence();
 
  private:
- static constexpr int kPollBatch = 16;
+  static constexpr int kPollBatch = 16;
 
- Path(Domain& domain, const SendQueue::Limits& limits, size_t receive_depth,
+  Path(Domain& domain, const SendQueue::Limits& limits, size_t receive_depth,
        const Bindings& bindings, Connection& connection);
 
   Result<> open_for_sending();
   void post_chain();
   int poll() { return events_.queue().poll(completions_.data(), kPollBatch); }
-  /// Handles the polled completions from `first` on, and all that follow. Returns the first failure.
+  /// Handles the polled completions from `first` on, and all that follow. Returns the first
+  /// failure.
   Error handle_completions(int first, int count);
   [[gnu::noinline]] void continue_progress(int first, int count) noexcept;
   [[gnu::cold]] void on_refused_send(int status) noexcept;
@@ -74,7 +75,7 @@ class Path final : public Driver, public DataPath, Pinned {
   ReceiveQueue receives_;
   SendQueue sends_;
   std::array<ibv_wc, kPollBatch> completions_;
- Domain& domain_;
+  Domain& domain_;
   const Bindings& bindings_;
   Connection& connection_;
   ibv_qp* queue_pair_ = nullptr;

@@ -10,9 +10,7 @@ namespace weft::direct {
 class ReceiveQueue : Pinned {
  public:
   ReceiveQueue(size_t depth, const Bindings& bindings)
-      : ring_(depth),
-        queue_(bindings.receive_queue.get()),
-        counter_(bindings.receives.get()) {}
+      : ring_(depth), queue_(bindings.receive_queue.get()), counter_(bindings.receives.get()) {}
 
   void open(ibv_qp* queue_pair) { queue_pair_ = queue_pair; }
   void close() { length_bound_ = 0; }
@@ -45,9 +43,11 @@ class ReceiveQueue : Pinned {
 
   /// Handles a success that needs no more than one entry in the reader's array. It makes no call.
   [[gnu::always_inline]] bool try_deliver(const ibv_wc& completion) {
-    if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0 || !ring_.tail->pending.is_plain() || !queue_->has_room())
+    if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0 || !ring_.tail->pending.is_plain() ||
+        !queue_->has_room())
       return false;
-    queue_->push({.context = ring_.pop().context, .flags = FI_MSG | FI_RECV, .length = completion.byte_len});
+    queue_->push(
+        {.context = ring_.pop().context, .flags = FI_MSG | FI_RECV, .length = completion.byte_len});
     return true;
   }
   /// Handles any completion. `error` may be none.
@@ -59,8 +59,8 @@ class ReceiveQueue : Pinned {
  private:
   Result<> post(ibv_sge* pieces, int count, const Pending& pending);
 
- Ring ring_;
- size_t length_bound_ = INT32_MAX;  // stage() takes lengths from 1 to this.
+  Ring ring_;
+  size_t length_bound_ = INT32_MAX;  // stage() takes lengths from 1 to this.
   ibv_qp* queue_pair_ = nullptr;
   CompletionQueue* queue_;
   Counter* counter_;

@@ -58,7 +58,8 @@ class Ring {
 
   /// Fails the operations from `first` on, and forgets them.
   void fail_from(Slot* first, CompletionQueue* queue, Error error) {
-    for (const Slot* slot = first; slot != head; slot = slot->next) slot->pending.fail(queue, error);
+    for (const Slot* slot = first; slot != head; slot = slot->next)
+      slot->pending.fail(queue, error);
     head = first;
   }
 

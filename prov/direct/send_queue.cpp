@@ -22,11 +22,15 @@ ibv_wr_opcode opcode_of(uint64_t flags) {
 }  // namespace
 
 SendQueue::SendQueue(const Limits& limits, const Bindings& bindings)
-    : ring_(limits.depth), queue_(bindings.transmit_queue.get()), counter_(bindings.sends.get()), limits_(limits) {
+    : ring_(limits.depth),
+      queue_(bindings.transmit_queue.get()),
+      counter_(bindings.sends.get()),
+      limits_(limits) {
   // A full queue then always holds a signalled request, and so empties.
   const size_t interval = std::clamp<size_t>(limits.depth / 4, 1, kLongestInterval);
   const std::span<Ring::Slot> slots = ring_.slots();
-  for (size_t i = interval - 1; i < slots.size(); i += interval) slots[i].send_flags = IBV_SEND_SIGNALED;
+  for (size_t i = interval - 1; i < slots.size(); i += interval)
+    slots[i].send_flags = IBV_SEND_SIGNALED;
 }
 
 void SendQueue::allow_staging(bool allowed) {
@@ -73,7 +77,8 @@ Result<bool> SendQueue::append(const Transfer& transfer) {
 int SendQueue::post_chain() {
   // One completion serves the whole chain, in which all but perhaps the last are awaited.
   ibv_send_wr& last = chain_[chained_ - 1].request;
-  if (chained_ > 1 || slot_of(last.wr_id)->pending.is_awaited()) last.send_flags |= IBV_SEND_SIGNALED;
+  if (chained_ > 1 || slot_of(last.wr_id)->pending.is_awaited())
+    last.send_flags |= IBV_SEND_SIGNALED;
   chained_ = 0;
   allow_staging(open_);
   refused_ = &chain_.front().request;  // A driver that refuses them all needn't say so.
@@ -99,7 +104,9 @@ void SendQueue::on_completion(uint64_t wr_id, Error error) {
 Result<> SendQueue::post_marker() {
   if (ring_.is_empty() || awaits_marker_) return {};
   // It names the unused slot. The peer's device answers an empty write by itself, whatever the key.
-  ibv_send_wr marker = {.wr_id = id_of(*ring_.head), .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+  ring_.head->pending = {};
+  ibv_send_wr marker = {
+      .wr_id = id_of(*ring_.head), .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
   ibv_send_wr* refused = nullptr;
   WEFT_TRY(check_status(FI_WEFT_E_POST_SEND, ibv_post_send(queue_pair_, &marker, &refused)));
   awaits_marker_ = true;

@@ -35,7 +35,8 @@ class SendQueue : Pinned {
       return false;
     unsigned send_flags = IBV_SEND_INLINE;
     if (length >= inline_bound_) {
-      if (length >= message_bound_ || (flags & FI_INJECT) != 0 || descriptor == nullptr) return false;
+      if (length >= message_bound_ || (flags & FI_INJECT) != 0 || descriptor == nullptr)
+        return false;
       const MemoryRegion& region = MemoryRegion::of(descriptor);
       if (!region.serves(buffer, length, false)) return false;
       staged_piece_.lkey = region.local_key();
@@ -49,12 +50,15 @@ class SendQueue : Pinned {
     const Pending pending = {context, flags, counter_};
     const Ring::Slot& slot = ring_.push(pending);
     staged_.wr_id = id_of(slot);
-    staged_.send_flags = send_flags | (pending.is_awaited() ? unsigned{IBV_SEND_SIGNALED} : slot.send_flags);
+    staged_.send_flags =
+        send_flags | (pending.is_awaited() ? unsigned{IBV_SEND_SIGNALED} : slot.send_flags);
     return true;
   }
 
   /// Returns ibv_post_send's status. Pass a failure to withdraw().
-  [[gnu::always_inline]] int post_staged() { return ibv_post_send(queue_pair_, &staged_, &refused_); }
+  [[gnu::always_inline]] int post_staged() {
+    return ibv_post_send(queue_pair_, &staged_, &refused_);
+  }
 
   /// Adds any operation to the chain. True if the chain may wait for the next one.
   Result<bool> append(const Transfer& transfer);
@@ -66,7 +70,8 @@ class SendQueue : Pinned {
 
   /// Handles a success that needs no more than one entry in the reader's array. It makes no call.
   [[gnu::always_inline]] bool try_retire(uint64_t wr_id) {
-    if (wr_id != id_of(*ring_.tail) || !ring_.tail->pending.is_plain() || !queue_->has_room()) return false;
+    if (wr_id != id_of(*ring_.tail) || !ring_.tail->pending.is_plain() || !queue_->has_room())
+      return false;
     const Pending& done = ring_.pop();
     queue_->push({.context = done.context, .flags = done.flags & kKindFlags});
     return true;

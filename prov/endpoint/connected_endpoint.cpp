@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "base/log.hpp"
 #include "endpoint/connection_request.hpp"
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/listening_endpoint.hpp"
@@ -69,6 +70,7 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
     station_->hang_up(guard, engine::Station::Parting::kWithErrors, domain().settings().linger);
     if (shared_.receive_path() == nullptr)
       station_->engine().inbox().remove_receives(Error(FI_WEFT_E_CANCELED));
+    announce_end();
     return {};
   }
 
@@ -89,21 +91,31 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
   }
 
   void on_connected(engine::Bytes data) override {
+    connected_ = true;
     bindings_.events->post_connection(FI_CONNECTED, fid, data);
   }
 
   void on_refused(Error error, engine::Bytes data) override {
-    if (!leaving_) bindings_.events->post_error(fid, error, 0, data);
+    if (leaving_) return;
+    WEFT_LOG(error.code() == FI_WEFT_E_REJECTED ? FI_LOG_INFO : FI_LOG_WARN,
+             "no connection was made: %s", error.sentence().c_str());
+    bindings_.events->post_error(fid, error, 0, data);
   }
 
   void on_shutdown() override {
-    if (!leaving_) bindings_.events->post_connection(FI_SHUTDOWN, fid);
+    if (!leaving_) announce_end();
+  }
+
+  /// The end that calls fi_shutdown hears too, as with verbs: both ends may call it, and then wait.
+  void announce_end() {
+    if (connected_.exchange(false)) bindings_.events->post_connection(FI_SHUTDOWN, fid);
   }
 
   Inheritance heritage_;
   Address accepted_at_;
   Address peer_;
-  std::atomic<bool> leaving_ = false;  // The end that hangs up needs no event to tell it so.
+  std::atomic<bool> connected_ = false;
+  std::atomic<bool> leaving_ = false;
 };
 
 }  // namespace

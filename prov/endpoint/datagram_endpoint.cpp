@@ -35,26 +35,11 @@ class DatagramEndpoint final : public Endpoint {
   }
 
  private:
-  Result<> bind_shared(::fid& context) override {
-    if (context.fclass == FI_CLASS_STX_CTX)
-      return share(transmitter_, object_of<SharedTransmit>(context));
-    auto& shared = static_cast<SharedReceive&>(*object_of<EndpointHandle>(context).endpoint);
-    if (shared.info().ep_attr->type != FI_EP_DGRAM)
-      return invalid("the shared context is of a domain for another type of endpoint");
-    return share(receiver_, shared);
-  }
-
-  template <typename Context>
-  Result<> share(Ref<Context>& binding, Context& context) {
-    if (&context.domain() != &domain())
-      return invalid("the shared context belongs to another domain");
-    if (binding) return invalid("a shared context is already bound for that direction");
-    binding = Ref(context);
-    return {};
-  }
+  Result<> bind_shared(::fid& context) override { return shared_.bind(*this, context); }
 
   Result<Started> start() override {
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a DGRAM endpoint needs an AV");
+    WEFT_TRY(shared_.check(info()));
     const ibv_device_attr& device = domain().port().device;
     const auto most = static_cast<size_t>(std::min(device.max_qp_wr, device.max_cqe / 2));
     auto opened = std::make_unique<datagram::Path>(datagram::Path::Plan{
@@ -63,9 +48,7 @@ class DatagramEndpoint final : public Endpoint {
         .address = WEFT_TRY(name()),
         .traffic_class = traffic_class(),
         .depth = std::min(datagram::kQueueSize, most),
-        .shared_inbox = receiver_
-                            ? std::static_pointer_cast<datagram::Inbox>(receiver_->shared_path())
-                            : nullptr,
+        .shared_inbox = std::static_pointer_cast<datagram::Inbox>(shared_.receive_path()),
         .source = fid,
     });
     WEFT_TRY(opened->start(std::move(id_), (capabilities() & FI_RECV) != 0));
@@ -73,8 +56,7 @@ class DatagramEndpoint final : public Endpoint {
     return Started{path_.get()};
   }
 
-  Ref<SharedTransmit> transmitter_;
-  Ref<SharedReceive> receiver_;
+  SharedContexts shared_;
   Address address_;
   verbs::CmId id_;  // Holds the address until the path does.
   std::unique_ptr<datagram::Path> path_;

@@ -86,7 +86,7 @@ Result<Session*> Station::session_for(fi_addr_t peer, bool refusable) {
     return first_routes_[masked];
   if (engine_->failure()) return fail(engine_->failure());
   if (plan_.addresses == nullptr) {
-    if (disconnection_) return fail(disconnection_);
+    if (disconnection_) return refuse(FI_ENOTCONN, "%s", disconnection_.sentence().c_str());
     return refuse(FI_ENOTCONN, "the endpoint has neither connected nor accepted");
   }
 
@@ -191,6 +191,9 @@ void Station::on_ending(const Session& session) {
 
 void Station::on_ended(const Session& session) {
   const Error error = session.ending();
+  // Nothing more can come for the receives of a MSG endpoint that shares them with no other.
+  if (!hanging_up_ && plan_.addresses == nullptr && engine_.use_count() == 1 && !engine_->failure())
+    engine_->inbox().remove_receives(Error(FI_WEFT_E_CANCELED));
   if (hanging_up_ || plan_.addresses == nullptr || engine_->failure() ||
       error.code() == FI_WEFT_E_PEER_CLOSED)
     return;

@@ -45,7 +45,7 @@ class MemoryRegion : public fid_mr, public Object {
     const size_t offset =
         reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(start_);
     size_t rest = 0;
- return !__builtin_sub_overflow(length_, offset, &rest) && length <= rest;
+    return !__builtin_sub_overflow(length_, offset, &rest) && length <= rest;
   }
 
   /// True if local_key() lets the device read the range, and also write it if `write`.

@@ -111,8 +111,16 @@ static void lose_under_load(const struct fault* fault, struct process* parent) {
   AWAIT(advance_accesses(&engine) + advance_accesses(&direct) + advance_to_failure(a) +
             advance_to_failure(b) ==
         4);
-  if (fault == &kRemoval) expect_event_error(direct.node->eq);
-  expect_event(direct.node->eq, FI_SHUTDOWN);
+  if (fault == &kRemoval) {
+    // An error entry and FI_SHUTDOWN. The flush may show before the removal does.
+    if (next_event(direct.node->eq).err == 0) {
+      expect_event_error(direct.node->eq);
+    } else {
+      expect_event(direct.node->eq, FI_SHUTDOWN);
+    }
+  } else {
+    expect_event(direct.node->eq, FI_SHUTDOWN);
+  }
   const struct event event = expect_event_error(pair.a->eq);
   print_message("%s\n", fi_eq_strerror(pair.a->eq, event.prov_errno, NULL, NULL, 0));
   expect_no_event(pair.a->eq);

@@ -408,6 +408,21 @@ TEST(a_receive_posted_after_the_peer_has_left_is_canceled) {
   }
 }
 
+TEST(shutdown_reports_each_send_once_however_often_the_queue_has_turned) {
+  const struct pair pair = open_pair(short_queues());
+  struct region* out = source(pair.a, kSmall, 1);
+  struct region* in = sink(pair.b, kSmall);
+  for (size_t i = 0; i < 20; ++i) {
+    receive_into(pair.b, in, i);
+    POST(send_with(pair.a, out, i, 0));
+    expect_completion(pair.a->tx_cq, context_of(i));
+  }
+  POST(send_with(pair.a, out, 20, 0));
+  assert_ok(fi_shutdown(pair.a->ep, 0));
+  expect_error(pair.a->tx_cq, context_of(20), FI_ECANCELED);
+  expect_no_completion(pair.a->tx_cq);
+}
+
 enum { kInjects = 5 };
 
 static void inject_and_close(struct process* parent) {

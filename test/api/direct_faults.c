@@ -124,8 +124,12 @@ static void lose_the_device(struct process* parent) {
   assert_int_equal(post_sends(pair.a, 0), kCount);
   set_device("removed", "1");
 
-  assert_int_not_equal(expect_event_error(pair.a->eq).err, 0);
-  expect_event(pair.a->eq, FI_SHUTDOWN);
+  // The flush may show before the loss does.
+  const struct event events[] = {next_event(pair.a->eq), next_event(pair.a->eq)};
+  const size_t error = events[0].err != 0 ? 0 : 1;
+  assert_int_not_equal(events[error].err, 0);
+  assert_int_equal(events[1 - error].err, 0);
+  assert_int_equal(events[1 - error].type, FI_SHUTDOWN);
   assert_int_equal(expect_each_once(pair.a->tx_cq, kCount), 0);
   assert_int_equal(expect_each_once(pair.a->rx_cq, kCount), 0);
   assert_returns(fi_inject(pair.a->ep, "x", 1, 0), -FI_ENOTCONN);

@@ -1,12 +1,12 @@
 include test/api/support/local.mk
 
 EXTRA_DIST += test/api/support/connected.h
-CONNECTION_TESTS = test/api/direct test/api/verbs_peer \
+CONNECTION_TESTS = test/api/passive test/api/connections test/api/direct test/api/verbs_peer \
   test/api/datagram test/api/multicast
-check_PROGRAMS += $(CONNECTION_TESTS) test/api/direct_faults test/api/passive test/api/connections
+check_PROGRAMS += $(CONNECTION_TESTS) test/api/direct_faults
 TESTS += $(CONNECTION_TESTS) test/api/direct_faults
 GUEST_TESTS += $(CONNECTION_TESTS)
-THREADED_TESTS += test/api/multicast test/api/datagram
+THREADED_TESTS += test/api/passive test/api/connections test/api/multicast test/api/datagram
 test_api_passive_LDADD = $(API_SUPPORT)
 test_api_connections_LDADD = $(API_SUPPORT)
 test_api_direct_LDADD = $(API_SUPPORT)
