@@ -27,7 +27,7 @@ Result<> control_flags(int command, uint64_t* flags) {
   return {};
 }
 
-int control(fid_t handle, int command, void* argument) {
+int control_counter(fid_t handle, int command, void* argument) {
   if (command == FI_GETOPSFLAG || command == FI_SETOPSFLAG)
     return code_of(control_flags(command, static_cast<uint64_t*>(argument)));
   return code_of(object_of<Counter>(*handle).wait_object().control(command, argument));
@@ -60,7 +60,7 @@ int wait_for(fid_cntr* counter, uint64_t threshold, int timeout) {
   });
 }
 
-constinit fi_ops counter_fid_table = fid_table(close_counter, kNotImplemented, control);
+constinit fi_ops counter_fid_table = fid_table(close_counter, kNotImplemented, control_counter);
 
 constinit auto counter_table = with_xpu_slot(fi_ops_cntr{
     .size = sizeof(fi_ops_cntr),

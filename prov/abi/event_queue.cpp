@@ -12,7 +12,7 @@ std::span<std::byte> bytes_of(void* buffer, size_t length) {
   return {static_cast<std::byte*>(buffer), buffer != nullptr ? length : 0};
 }
 
-int close_queue(fid_t handle) {
+int close_events(fid_t handle) {
   return at_boundary([&]() -> Result<> {
     auto& queue = object_of<EventQueue>(*handle);
     WEFT_TRY(require_unreferenced(queue, "event queue"));
@@ -21,7 +21,7 @@ int close_queue(fid_t handle) {
   });
 }
 
-int control(fid_t handle, int command, void* argument) {
+int control_events(fid_t handle, int command, void* argument) {
   return code_of(object_of<EventQueue>(*handle).wait_object().control(command, argument));
 }
 
@@ -55,7 +55,7 @@ const char* explain_error(fid_eq* /*queue*/, int prov_errno, const void* error_d
   return error_text(prov_errno, error_data, buffer, length);
 }
 
-constinit fi_ops queue_fid_table = fid_table(close_queue, kNotImplemented, control);
+constinit fi_ops events_fid_table = fid_table(close_events, kNotImplemented, control_events);
 
 constinit fi_ops_eq queue_table = {
     .size = sizeof(fi_ops_eq),
@@ -72,7 +72,7 @@ int open_event_queue(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** opened
   return at_boundary([&]() -> Result<> {
     WEFT_TRY(require("fi_eq_open", attributes, opened));
     auto queue = WEFT_TRY(EventQueue::open(static_cast<Fabric&>(*fabric), *attributes, context));
-    queue->fid.ops = &queue_fid_table;
+    queue->fid.ops = &events_fid_table;
     queue->ops = &queue_table;
     *opened = queue.release();
     return {};

@@ -34,7 +34,7 @@ int control_passive(fid_t handle, int command, void* argument) {
   });
 }
 
-int get_option(fid_t handle, int level, int name, void* value, size_t* length) {
+int get_passive_option(fid_t handle, int level, int name, void* value, size_t* length) {
   return at_boundary([&]() -> Result<> {
     if (level != FI_OPT_ENDPOINT || name != FI_OPT_CM_DATA_SIZE)
       return refuse(FI_ENOPROTOOPT, "a passive endpoint's one option is FI_OPT_CM_DATA_SIZE");
@@ -43,18 +43,18 @@ int get_option(fid_t handle, int level, int name, void* value, size_t* length) {
   });
 }
 
-int set_option(fid_t /*handle*/, int /*level*/, int /*name*/, const void* /*value*/,
-               size_t /*length*/) {
+int set_passive_option(fid_t /*handle*/, int /*level*/, int /*name*/, const void* /*value*/,
+                       size_t /*length*/) {
   return code_of(Result<>(refuse(FI_ENOPROTOOPT, "a passive endpoint has no option to set")));
 }
 
-int set_name(fid_t handle, void* address, size_t length) {
+int set_passive_name(fid_t handle, void* address, size_t length) {
   return at_boundary([&]() -> Result<> {
     return passive(handle).set_name(WEFT_TRY(Address::from(address, length)));
   });
 }
 
-int get_name(fid_t handle, void* buffer, size_t* length) {
+int get_passive_name(fid_t handle, void* buffer, size_t* length) {
   return at_boundary(
       [&]() -> Result<> { return copy_out(WEFT_TRY(passive(handle).name()), buffer, length); });
 }
@@ -75,8 +75,8 @@ constinit fi_ops passive_fid_table = fid_table(close_passive, bind_passive, cont
 constinit auto passive_table = with_xpu_slot(fi_ops_ep{
     .size = sizeof(fi_ops_ep),
     .cancel = kNotImplemented,
-    .getopt = get_option,
-    .setopt = set_option,
+    .getopt = get_passive_option,
+    .setopt = set_passive_option,
     .tx_ctx = kNotImplemented,
     .rx_ctx = kNotImplemented,
     .rx_size_left = kNotImplemented,
@@ -85,8 +85,8 @@ constinit auto passive_table = with_xpu_slot(fi_ops_ep{
 
 constinit fi_ops_cm passive_connection_table = {
     .size = sizeof(fi_ops_cm),
-    .setname = set_name,
-    .getname = get_name,
+    .setname = set_passive_name,
+    .getname = get_passive_name,
     .getpeer = kNotImplemented,
     .connect = kNotImplemented,
     .listen = start_listening,

@@ -101,7 +101,7 @@ void combine(unsigned operation, std::byte* element, const std::byte* operand,
   }
 }
 
-struct Type {
+struct ElementType {
   Combine combine;
   uint32_t operations;
   uint8_t size;
@@ -109,12 +109,12 @@ struct Type {
 };
 
 template <typename T>
-constexpr Type kType = {
+constexpr ElementType kType = {
     combine<T>, kForEveryType | (Ordered<T> ? kNeedOrder : 0) | (Integer<T> ? kNeedBits : 0),
     sizeof(T), Ordered<T> ? sizeof(T) : sizeof(T) / 2};
 
 /// In the order of enum fi_datatype.
-constexpr Type kTypes[] = {
+constexpr ElementType kTypes[] = {
     kType<int8_t>,         kType<uint8_t>,
     kType<int16_t>,        kType<uint16_t>,
     kType<int32_t>,        kType<uint32_t>,
@@ -196,7 +196,7 @@ void apply_atomic(unsigned type, unsigned operation, size_t count, std::byte* ta
 
 void swap_atomic_bytes(unsigned type, size_t count, std::byte* elements) {
   if (std::endian::native == std::endian::little) return;
-  const Type& known = kTypes[type];
+  const ElementType& known = kTypes[type];
   for (size_t offset = 0; offset < count * known.size; offset += known.part_size) {
     std::reverse(elements + offset, elements + offset + known.part_size);
   }

@@ -1,9 +1,0 @@
-prov_libweft_la_SOURCES += prov/datagram/destination.hpp
-prov_libweft_la_SOURCES += prov/datagram/inbox.cpp prov/datagram/inbox.hpp
-prov_libweft_la_SOURCES += prov/datagram/limits.hpp
-prov_libweft_la_SOURCES += prov/datagram/lookup.cpp prov/datagram/lookup.hpp
-prov_libweft_la_SOURCES += prov/datagram/membership.cpp prov/datagram/membership.hpp
-prov_libweft_la_SOURCES += prov/datagram/path.cpp prov/datagram/path.hpp
-prov_libweft_la_SOURCES += prov/datagram/receiver.cpp prov/datagram/receiver.hpp
-prov_libweft_la_SOURCES += prov/datagram/sender.cpp prov/datagram/sender.hpp
-prov_libweft_la_SOURCES += prov/datagram/site.hpp
