@@ -31,5 +31,9 @@ as_newcomer() { quietly inside su - newcomer -c "cd weft && $1" && tail -n 3 "$s
 
 prepare "a bare Debian 12" make_root
 check "./run demo works on a bare Debian 12" as_newcomer './run demo'
-check "./run test passes on a bare Debian 12" as_newcomer './run test'
+if [[ ${WEFT_TEST_FULL-} == 1 ]]; then
+  check "./run test passes on a bare Debian 12" as_newcomer './run test'
+else
+  skip "./run test passes on a bare Debian 12" "it repeats the whole suite; set WEFT_TEST_FULL=1"
+fi
 finish

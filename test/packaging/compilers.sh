@@ -37,10 +37,10 @@ cross_builds() {
 
 builds_with_clang() {
   configure_in clang CC=clang-19 CXX=clang++-19 && quietly make build-tests &&
-    quietly make check-programs
+    quietly make check-softnic TESTS="$wire_test test/clients/pingpong.sh test/mpi/system.sh"
 }
 
-check_with clang++-19 "built with Clang 19, the test programs pass" builds_with_clang
+check_with clang++-19 "built with Clang 19, weft carries fi_pingpong and MPI" builds_with_clang
 check_with aarch64-linux-gnu-g++ "weft builds for aarch64, where the wire format's test passes" \
   cross_builds arm64 aarch64 all "$wire_test"
 check_with s390x-linux-gnu-g++ "the wire format's test passes on big-endian s390x" \

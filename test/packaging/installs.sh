@@ -8,8 +8,10 @@ prepare "the MPI example" "$WEFT_SOURCE/test/mpi/build" system
 cp test/mpi/system/mpi_ring "$scratch"
 cd "$scratch" || exit
 
+# It builds every test but runs few, as the other suites have run them all.
 distcheck() {
-  mkdir dist && cd dist && quietly "$WEFT_SOURCE/configure" && quietly make distcheck &&
+  mkdir dist && cd dist && quietly "$WEFT_SOURCE/configure" &&
+    quietly make distcheck TESTS='test/unit/wire test/clients/pingpong.sh test/mpi/system.sh' &&
     mv weft-*.tar.gz "$scratch/weft.tar.gz"
 }
 
