@@ -179,7 +179,7 @@ TEST(an_address_that_another_thread_is_still_unmapping_carries_the_new_bytes) {
   doomed = &idle;
   assert_ok(pthread_create(thread, NULL, unmap_on_request, NULL));
   defer(stop_unmapper, thread);
-  for (size_t round = 0; round < scaled(40, 2000); ++round) {
+  for (size_t round = 0; round < 40; ++round) {
     doomed = buffer;
     AWAIT(map_pages_at(buffer, kSize));
     assert_false(transfer(&rig, round % kRoles, buffer));

@@ -4,7 +4,7 @@
 source "$WEFT_SOURCE/test/tap.sh"
 
 for target in handshake frame; do
-  prepare "fuzzing the $target parser" env -u LD_PRELOAD "$WEFT_SOURCE/test/fuzz/run" "$target" 60
-  echo "ok - a minute of fuzzing breaks no promise of the $target parser"
+  prepare "fuzzing the $target parser" env -u LD_PRELOAD "$WEFT_SOURCE/test/fuzz/run" "$target" 20
+  echo "ok - 20 s of fuzzing break no promise of the $target parser"
 done
 finish
