@@ -55,7 +55,8 @@ def _measure_here(build: Path) -> dict[str, Any]:
         except Failure as failure:
             figures["failures"].append(f"{stack.name}, {loop.name}, on {device}: {failure}")
     for stack in (WEFT, *RXM) if device == "softnic" else (WEFT,):
-        for peers in PINNED_PEERS:
+        # rxm's growth shows by 8 peers, and with 64 endpoints in a process it stalls on softnic.
+        for peers in PINNED_PEERS if stack == WEFT else PINNED_PEERS[:2]:
             try:
                 pinned = loops.pinned_bytes(build, stack.provider, peers, stack.environment())
                 figures["pinned"].append([[stack.name, peers], pinned])

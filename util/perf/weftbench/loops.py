@@ -113,5 +113,6 @@ def pinned_bytes(
 ) -> int:
     """What one endpoint pins: its registrations, or the kernel's figure if that is more."""
     command = (build / "test/perf/pinned-memory", f"--provider={provider}", f"--peers={peers}")
-    figures = json.loads(output_of(command, {**settings_for(provider), **(environment or {})}))
+    settings = {**settings_for(provider), **(environment or {})}
+    figures = json.loads(output_of(command, settings, timeout=180))
     return int(max(figures["registered_bytes"], figures["kernel_pinned_bytes"]))

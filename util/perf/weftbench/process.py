@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +13,7 @@ class Failure(Exception):
 def output_of(
     command: Sequence[object], environment: Mapping[str, str] | None = None, timeout: float = 900
 ) -> str:
-    """Runs a command with `environment` added to ours. Nothing that it started outlives it."""
+    """Runs a command with `environment` added to ours. Returns its standard output."""
     words = [str(word) for word in command]
     try:
         process = subprocess.Popen(
@@ -25,7 +24,6 @@ def output_of(
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            start_new_session=True,
         )
     except OSError as error:
         raise Failure(f"can't run {words[0]}: {error.strerror}") from error
@@ -35,16 +33,16 @@ def output_of(
         raise Failure(f"{shlex.join(words)} took more than {timeout:g} s") from error
     finally:
         if process.poll() is None:
-            _end_group(process)
+            _end(process)
     if process.returncode != 0:
         raise Failure(f"{shlex.join(words)} ended with status {process.returncode}:\n{errors}")
     return output
 
 
-def _end_group(process: "subprocess.Popen[str]") -> None:
-    os.killpg(process.pid, signal.SIGTERM)  # First politely, so that mpirun ends its ranks.
+def _end(process: "subprocess.Popen[str]") -> None:
+    process.terminate()  # First politely, so that mpirun ends its ranks.
     try:
         process.wait(timeout=5)
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
         process.wait()
