@@ -5,5 +5,5 @@ EXTRA_DIST += test/tools/driver.sh test/tools/vm.sh test/tools/weft-run.sh
 
 check_PROGRAMS += test/tools/without-userfaultfd
 TESTS += test/tools/weft-info.sh
-GUEST_TESTS += test/tools/two-ports.sh
+LONG_GUEST_TESTS += test/tools/two-ports.sh
 EXTRA_DIST += test/tools/two-ports.sh test/tools/weft-info-checks.sh test/tools/weft-info.sh
