@@ -67,7 +67,7 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
     if (station_ == nullptr || !peer_ || heritage_.id)
       return refuse(FI_ENOTCONN, "the endpoint has no connection to shut down");
     leaving_ = true;
-    station_->hang_up(guard, engine::Station::Parting::kWithErrors, domain().settings().linger);
+    station_->shut_down(guard);
     if (shared_.receive_path() == nullptr)
       station_->engine().inbox().remove_receives(Error(FI_WEFT_E_CANCELED));
     announce_end();

@@ -100,7 +100,7 @@ Result<Endpoint::Started> SingleEndpoint::start_station(engine::ConnectionObserv
   WEFT_TRY(shared_.check(info()));
   auto station = WEFT_TRY(
       open_station(std::static_pointer_cast<engine::Engine>(shared_.receive_path()), 0, observer));
-  WEFT_TRY(station->attach(bindings_, FI_SEND | FI_RECV));
+  WEFT_TRY(station->attach(bindings_, engine::kBothSides));
   options_.apply(*station);
   station_ = std::move(station);
   return Started{station_.get(), PathKind::kEngine};
@@ -109,7 +109,7 @@ Result<Endpoint::Started> SingleEndpoint::start_station(engine::ConnectionObserv
 void SingleEndpoint::finish(Domain::Guard& guard) {
   if (station_ == nullptr) return;
   if (shared_.receive_path() == nullptr) station_->engine().inbox().remove_receives({});
-  station_->hang_up(guard, engine::Station::Parting::kSilently, domain().settings().linger);
+  station_->close(guard);
   log_statistics(*station_);
   station_.reset();
 }

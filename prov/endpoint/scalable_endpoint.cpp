@@ -70,20 +70,13 @@ class Context final : public Endpoint {
 
   Result<Address> name() override { return scalable_->name(); }
 
-  /// Both sides' operations run on the same sessions, so closing either side ends them. Peers
-  /// start new ones if the other side stays open.
   void finish(Domain::Guard& guard) override {
     if (!is_enabled()) return;
     engine::Station& station = *place_.station;
     place_.enabled_sides &= ~side_;
     if (side_ == FI_RECV) station.engine().inbox().remove_receives({});
-    const bool other_stays = place_.enabled_sides != 0;
-    station.hang_up(
-        guard,
-        other_stays ? engine::Station::Parting::kWithErrors : engine::Station::Parting::kSilently,
-        domain().settings().linger);
-    station.detach(side_);
-    if (other_stays) return station.reopen();
+    if (place_.enabled_sides != 0) return station.close_side(guard, side_);
+    station.close(guard);
     log_statistics(station);
     place_.station.reset();
   }

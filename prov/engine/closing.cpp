@@ -54,20 +54,25 @@ void Station::delist() {
 }
 
 void Station::hang_up_all() noexcept {
-  while (comes_free(registry().mutex)) {
-    std::unique_lock lock(registry().mutex);
-    if (registry().stations.empty()) return;
-    Station& station = registry().stations.front();
-    registry().stations.pop_front();
-    lock.unlock();
-
-    Domain& domain = station.engine_->domain();
-    if (station.process_ != getpid() || !comes_free(domain.mutex())) continue;
-    Domain::Guard guard(domain);
-    // The application may have freed their buffers on its way out.
+  List<Station, Open> open;
+  if (!comes_free(registry().mutex)) return;
+  {
+    const std::lock_guard guard(registry().mutex);
+    open.swap(registry().stations);
+  }
+  open.remove_if([](const Station& station) {
+    return station.process_ != getpid() || !comes_free(station.engine_->domain().mutex());
+  });
+  // The application may have freed its receives' buffers on its way out, and waiting for one
+  // station drives the others too.
+  for (Station& station : open) {
+    const Domain::Guard guard(station.engine_->domain());
     station.engine_->inbox().remove_receives({});
-    station.hang_up(guard, Parting::kSilently,
-                    std::min(domain.settings().linger, domain.settings().peer_timeout));
+  }
+  for (Station& station : open) {
+    Domain& domain = station.engine_->domain();
+    Domain::Guard guard(domain);
+    station.hang_up(guard, kBothSides, kBothSides, domain.settings().peer_timeout);
   }
 }
 
@@ -76,31 +81,45 @@ void Station::stop_accepting() {
   accepting = false;
 }
 
-void Station::reopen() {
-  silent_ = hanging_up_ = false;
+void Station::close_side(Domain::Guard& guard, uint64_t side) {
+  hang_up(guard, side, side);
+  detach(side);
+  silent_sides_ = closing_sides_ = 0;
+  for_each_session([](Session& session) { session.reopen(); });
   const auto lock = engine_->domain().fabric().events().lock();
   accepting = !engine_->failure();
 }
 
-void Station::hang_up(Domain::Guard& guard, Parting parting, Milliseconds linger) {
-  hanging_up_ = true;
-  silent_ = parting == Parting::kSilently;
+void Station::hang_up(Domain::Guard& guard, uint64_t sides, uint64_t silent_sides,
+                      Milliseconds limit) {
+  closing_sides_ = sides;
+  silent_sides_ = silent_sides;
   stop_accepting();
   engine_->read_mail();
 
-  for_each_session([](Session& session) { session.drop_unstarted(); });
-  if (!wait_while(guard, [](const Session& session) { return session.is_in_debt(); }, linger)) {
+  for_each_session([&](Session& session) { session.begin_closing(sides); });
+  if (!wait_while(
+          guard, [](const Session& session) { return session.is_in_debt(); },
+          std::min(limit, engine_->domain().settings().linger))) {
     WEFT_WARN("closing %s with messages undelivered", switchboard->address().text().c_str());
   }
-  for_each_session([](Session& session) { session.say_goodbye(); });
+  for_each_session([&](Session& session) {
+    if (sides == kBothSides || session.has_work(sides)) session.say_goodbye();
+  });
   wait_while(
       guard, [](const Session& session) { return session.is_saying_goodbye(); }, kGoodbyeLimit);
 
   // Until a queue pair has drained, the device may be using the application's buffers.
   const Error canceled(FI_WEFT_E_CANCELED);
-  for_each_session([&](Session& session) { session.end(canceled); });
-  wait_while(guard, [](const Session& session) { return !session.has_ended(); }, kDrainLimit);
-  for_each_session([&](Session& session) { session.abandon(canceled); });
+  for_each_session([&](Session& session) {
+    if (session.is_parting()) session.end(canceled);
+  });
+  wait_while(
+      guard, [](const Session& session) { return session.is_parting() && !session.has_ended(); },
+      kDrainLimit);
+  for_each_session([&](Session& session) {
+    if (session.is_parting()) session.abandon(canceled);
+  });
 }
 
 /// False if the time ran out.
@@ -122,6 +141,7 @@ bool Station::wait_while(Domain::Guard& guard, bool (*is_busy)(const Session&),
       warn_at += kWarningPeriod;
     }
 
+    if ((closing_sides_ & FI_RECV) != 0) engine_->inbox().decline_offers(*this);
     engine_->domain().drivers().drive();
     guard.unlock();
     if (idle) wait_until_readable(engine_->descriptors(), kNap);

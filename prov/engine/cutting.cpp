@@ -18,7 +18,7 @@ namespace {
 void entrust(Packet& packet, Operation& operation, Watch watch) {
   packet.operation = &operation;
   packet.state.watch = watch;
-  packet.state.owed = operation.is_owed();
+  packet.state.owed = operation.owed;
   ++operation.holds;
 }
 
@@ -150,7 +150,6 @@ Packet* Session::cut_pull(Operation& operation) {
   Packet* packet =
       make_frame({wire::control(Type::kPull), 0, operation.peer_handle}, {wire::bytes_of(extent)});
   if (packet == nullptr) return nullptr;
-  packet->state.owed = false;
   await(operation);
   dequeue(operation);
   return packet;
@@ -167,6 +166,7 @@ Packet* Session::cut_answer(Operation& operation) {
                                operation.error.code(), operation.peer_handle};
   Packet* packet = cut_payload(operation, header, {}, operation.length);
   if (packet == nullptr) return nullptr;
+  packet->state.owed = operation.owed;
   if (operation.origin == kApplication) {
     entrust_payload(*packet, operation);
   } else if (last) {
@@ -258,7 +258,6 @@ Packet* Session::cut_request(Operation& operation, const wire::Header& header,
 Packet* Session::cut_last(Operation& operation, Watch watch, const wire::Header& header) {
   Packet* packet = make_frame(header);
   if (packet == nullptr) return nullptr;
-  packet->state.owed = false;
   if (watch != Watch::kNever) entrust(*packet, operation, watch);
   dequeue(operation);
   return packet;
@@ -287,7 +286,6 @@ Packet* Session::make_frame(const wire::Header& header, std::initializer_list<wi
   std::memcpy(packet->bytes(), &header, sizeof header);
   std::byte* out = packet->bytes() + sizeof header;
   for (const wire::Bytes part : body) out = std::ranges::copy(part, out).out;
-  packet->state.owed = true;
   return packet;
 }
 

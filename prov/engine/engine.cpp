@@ -117,6 +117,11 @@ CompletionQueue* Engine::receive_queue() const {
   return nullptr;
 }
 
+Counter* Engine::receive_counter() const {
+  // On a shared context, no endpoint's counter is more the receive's than another's.
+  return stations_.size() == 1 ? stations_.front()->receive_bindings().receives.get() : nullptr;
+}
+
 void Engine::starve(Session& session) {
   if (!is_listed<Scheduled>(session)) starved_.push_back(session);
   want_tick();
@@ -148,6 +153,7 @@ void Engine::read_mail() {
 
   if (failure) fail(failure);
   if (ticked) tick();
+  feed_starved();  // A tick, or a link that has let go of its receives, may be what they wait for.
 }
 
 void Engine::start_ticking() {
@@ -174,7 +180,6 @@ void Engine::tick() {
   if (!std::exchange(fed_, false) && !starved_.empty() && transmitter_.buffers().available() == 0) {
     (void)transmitter_.buffers().grow(kRelief);
   }
-  ready_.splice(ready_.end(), starved_);
   has_chores_ = true;
   if (waiting && !failure_) want_tick();
 }
@@ -184,6 +189,10 @@ void Engine::on_device_event(const verbs::DeviceEvent& event) {
                          (event.type == IBV_EVENT_SRQ_ERR && event.element == ring_.queue());
   if (our_queue || event.type == IBV_EVENT_DEVICE_FATAL)
     return mailbox_.post_failure(verbs::device_error(event.type));
+  if (event.shared_queue == ring_.queue()) {
+    static_cast<Link*>(event.context)->has_let_go = true;
+    return mailbox_.raise();
+  }
   if (event.port != domain_.port().number) return;
   // A port may be back before the links' patience runs out, so this only explains a later failure.
   if (event.type == IBV_EVENT_PORT_ERR) mailbox_.port_is_down = true;

@@ -52,8 +52,9 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
 
   void add(Station& station);
   void remove(Station& station);
-  /// Where a receive that no message has matched reports. May be null.
+  // Where a receive that no message has matched reports. Either may be null.
   CompletionQueue* receive_queue() const;
+  Counter* receive_counter() const;
 
   /// Has the session pumped before the present, or else the next, progress() returns.
   void schedule(Session& session) {
@@ -93,6 +94,10 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   void finish_batch() noexcept;
   void repost();
   void pump_ready();
+  void feed_starved() {
+    has_chores_ |= !starved_.empty();
+    ready_.splice(ready_.end(), starved_);
+  }
 
   void start_ticking();
   void on_timer();

@@ -14,7 +14,8 @@ Failure malformed() { return fail(FI_WEFT_E_MALFORMED); }
 
 Error error_of_status(uint32_t status) {
   if (status == FI_WEFT_OK) return {};
-  const bool known = status == FI_WEFT_E_REMOTE_ACCESS || status == FI_WEFT_E_PEER_UNSUPPORTED;
+  const bool known = status == FI_WEFT_E_REMOTE_ACCESS || status == FI_WEFT_E_PEER_UNSUPPORTED ||
+                     status == FI_WEFT_E_PEER_CLOSED;
   return Error(known ? static_cast<fi_weft_error>(status) : FI_WEFT_E_REMOTE_OPERATION);
 }
 
@@ -136,6 +137,10 @@ void Session::fetch(Operation& receive, uint64_t handle, std::span<const wire::P
   receive.remote.assign(pieces);
   receive.remote.truncate(receive.length);
   reply(receive, Step::kRead);
+}
+
+void Session::decline(uint64_t handle) {
+  begin_service({.header = {.tag = handle}}, Step::kAnswer).error = Error(FI_WEFT_E_PEER_CLOSED);
 }
 
 Result<> Session::on_pull(const wire::Frame& frame) {

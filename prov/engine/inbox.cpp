@@ -206,7 +206,8 @@ void Inbox::remove(Receive& receive, Error error) {
                          .tag = receive.tag},
                         error);
     }
-    if (!receive.plain && receive.counter != nullptr) receive.counter->count_error();
+    Counter* counter = receive.plain ? engine_.receive_counter() : receive.counter;
+    if (counter != nullptr) counter->count_error();
   }
   receives_.give(receive);
 }

@@ -94,6 +94,8 @@ class Inbox : Pinned {
   void relabel();
   /// Drops the unmatched messages that came through `station`.
   void drop_messages(const Station& station);
+  /// Drops only its offers, and tells their senders, who may be waiting for that in order to close.
+  void decline_offers(const Station& station) noexcept;
 
   uint64_t peak_messages() const { return peak_messages_; }
   uint64_t peak_bytes() const { return peak_bytes_; }

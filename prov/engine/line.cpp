@@ -83,7 +83,7 @@ Result<> Line::advance_attempt(const verbs::CmEvent& event) {
       WEFT_TRY(id.set_traffic_class(terminal_.switchboard->traffic_class()));
       return id.resolve_route();
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
-      WEFT_TRY(create_queue_pair(id));
+      WEFT_TRY(create_queue_pair(id, *attempt_));
       state_ = State::kRequesting;
       ++epoch_;
       // A passive endpoint answers when its application does, which rdma_cm bounds by itself.
@@ -188,7 +188,7 @@ Result<> Line::accept(verbs::CmId& id, const rdma_conn_param& request, const Hel
                       Bytes application_data) {
   std::unique_ptr<Link> link(new (std::nothrow) Link(*this));
   if (link == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
-  WEFT_TRY(create_queue_pair(id));
+  WEFT_TRY(create_queue_pair(id, *link));
   // The old link stops before the new one starts, so that their frames can't interleave.
   if (live_ != nullptr) drop(*live_);
   attempt_.reset();
@@ -207,8 +207,9 @@ Result<> Line::accept(verbs::CmId& id, const rdma_conn_param& request, const Hel
 
 // ---- Either way
 
-Result<> Line::create_queue_pair(verbs::CmId& id) const {
+Result<> Line::create_queue_pair(verbs::CmId& id, Link& link) const {
   ibv_qp_init_attr attributes = terminal_.queue_pair;
+  attributes.qp_context = &link;
   return id.create_queue_pair(terminal_.switchboard->domain().protection(), attributes);
 }
 

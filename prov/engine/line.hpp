@@ -86,7 +86,7 @@ class Line : public Filed, public Hook<WithNews>, Pinned {
   bool outranks(const Hello& hello) const;
   Result<> accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
                   Bytes application_data);
-  Result<> create_queue_pair(verbs::CmId& id) const;
+  Result<> create_queue_pair(verbs::CmId& id, Link& link) const;
   PrivateData own_hello(Bytes application_data) const;
   void learn(const Hello& hello);
   void hand_over(std::unique_ptr<Link> link);

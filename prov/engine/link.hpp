@@ -1,6 +1,7 @@
 // A link: the RC queue pair that carries a session for now.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -28,9 +29,13 @@ struct Link final : verbs::CmHandler, Hook<Owner>, Pinned {
   std::optional<uint32_t> peer_count;  ///< From the peer's kResume.
   uint32_t slots = 0;                  ///< CQ slots to give back when it is destroyed.
   bool usable = false;                 ///< The engine has heard that it is established.
+  uint8_t ticks = 0;                   ///< Since it failed.
   bool marked = false;                 ///< The drain marker has been posted.
   bool vouches = false;                ///< Its next failure shows that all before it succeeded.
   bool stale = false;                  ///< A tick has passed since it drained.
+
+  /// The device will take no more receives for it.
+  std::atomic<bool> has_let_go = false;
 
   // Under the control mutex.
   Line* line;  ///< Null once it is down.
@@ -58,9 +63,9 @@ class LinkTable : Pinned {
 
   void add(Link& link) noexcept;
 
-  /// Takes over a link that has drained. A device may still be filling a receive for it, and
-  /// destroying the queue pair would discard that completion, and the buffer with it. Not every
-  /// device says when it has finished, so the link is kept for a while.
+  /// Takes over a link that has drained. One that didn't wait for the last-WQE event may still have
+  /// a receive being filled, and destroying the queue pair would discard that completion, and the
+  /// buffer with it. So the link is kept for a while.
   void bury(Link& link);
   bool has_buried() const { return !buried_.empty(); }
   bool is_crowded() const { return buried_count_ > kMostBuried; }

@@ -70,12 +70,6 @@ struct Operation : Message, Hook<Queued>, Hook<OfSession> {
     return (report.flags & FI_COMPLETION) != 0 || report.counter != nullptr;
   }
 
-  /// Whether closing must deliver it: nothing would tell the application, or the peer, otherwise.
-  bool is_owed() const {
-    if (origin == Origin::kService) return step != Step::kWithdraw;
-    return origin == Origin::kApplication && !is_watched();
-  }
-
   /// Registers `local`, unless it has its keys. False if the data must go through our buffers.
   bool pin(memory::RegistrationCache& cache, memory::Use use);
   void unpin();
@@ -94,6 +88,7 @@ struct Operation : Message, Hook<Queued>, Hook<OfSession> {
   uint32_t holds;
   Origin origin;
   Step step;
+  bool owed;      ///< Closing must deliver it: nothing would tell the application, or the peer.
   bool started;   ///< Its first packet has been cut.
   bool probed;    ///< A fence has sent its probe.
   bool awaiting;  ///< It awaits frames from the peer.

@@ -25,7 +25,8 @@ void Session::send_filled(Packet& packet, const void* buffer, uint64_t flags) {
   packet.report.counter = station_.send_counter();
   const bool watched = (flags & FI_COMPLETION) != 0 || packet.report.counter != nullptr;
   const Watch watch = watched ? watch_for(flags) : Watch::kNever;
-  packet.state = {.kind = Kind::kFrame, .watch = watch, .owed = !watched};
+  packet.state = {
+      .kind = Kind::kFrame, .watch = watch, .owed = !watched || (flags & kInjectCall) != 0};
   if (watch == Watch::kAck) {
     packet.storage[0] |= std::byte{wire::kWantsAck};
     watch_for_ack(packet);
@@ -38,7 +39,7 @@ void Session::pump() noexcept {
   if (!draining_.empty()) mark_links();
   while (queue_pair_ != nullptr && post_chain()) {
   }
-  const bool clear = queue_pair_ != nullptr && doubted_.empty() && !throttled_ &&
+  const bool clear = queue_pair_ != nullptr && doubted_.empty() && !throttled_ && !closing_ &&
                      (owed_ & kResume) == 0 && replay_.empty() && queue_.empty();
   clear_limit_ = clear ? engine_.link_depth() : 0;
 }
@@ -96,16 +97,16 @@ Packet* Session::next_frame() {
   }
   if ((owed_ & kThrottle) != 0)
     return make_owed(kThrottle, Type::kThrottle, is_listed<Throttled>(*this) ? 1 : 0);
-  if ((owed_ & kGoodbye) != 0) return make_owed(kGoodbye, Type::kGoodbye, received_);
   Packet* packet = replies_.empty() ? nullptr : cut(replies_.front());
+  if (packet == nullptr && (owed_ & kGoodbye) != 0)
+    return make_owed(kGoodbye, Type::kGoodbye, received_);
   return packet != nullptr || queue_.empty() ? packet : cut_queued();
 }
 
 Packet* Session::make_owed(Owed owed, Type type, uint32_t data) {
   Packet* packet = make_frame({wire::control(type), data});
   if (packet == nullptr) return nullptr;
-  packet->state.owed = owed == kAck || (owed == kResume && (owed_ & kAck) != 0);
-  owed_ &= ~owed;
+  if (owed != kAck) owed_ &= ~owed;  // Any frame settles that one.
   if (owed == kGoodbye) owed_ |= kProbe;
   return packet;
 }
@@ -114,8 +115,8 @@ void Session::stage(Packet& packet) {
   if (packet.is_send()) {
     auto& header = *reinterpret_cast<wire::Header*>(packet.bytes());
     header.control = (header.control & UINT8_MAX) | received_ << wire::kAckShift;
-    packet.state.owed |= (owed_ & kAck) != 0;
-    owed_ &= ~kAck;
+    packet.state.owed |= (owed_ & (closing_ ? kAckIsDebt : kAck)) != 0;
+    owed_ &= ~(kAck | kAckIsDebt);
   }
   if (packet.state.kind == Kind::kFrame) packet.sequence = ++sent_;
   if (packet.state.watch == Watch::kAck) watch_for_ack(packet);
@@ -151,6 +152,7 @@ void Session::on_sent(Link& link, const ibv_wc& completion) {
   if (completion.status != IBV_WC_SUCCESS || completion.wr_id == 0) [[unlikely]]
     return on_send_failed(link, completion);
   retire_until(reinterpret_cast<const Packet*>(completion.wr_id)->next);
+  if (fruitless_place_ == 0) fruitless_links_ = 0;
   if (has_backlog()) engine_.schedule(*this);
 }
 

@@ -75,8 +75,7 @@ void Engine::progress() noexcept {
     if (session != nullptr) session->on_sent(*link, completion);
     fed_ = true;
     reclaiming_ = reclaiming_ && !transmitter_.slots_are_abundant();
-    has_chores_ |= !starved_.empty();
-    ready_.splice(ready_.end(), starved_);
+    feed_starved();
     return true;
   }
 

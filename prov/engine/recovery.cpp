@@ -13,6 +13,10 @@ using Watch = Packet::Watch;
 
 namespace {
 
+/// Soft-RoCE raises no last-WQE event, and another device may fail to.
+constexpr uint32_t kSoftRoceVendor = 0xFFFFFF;
+constexpr uint8_t kLastWqeTicks = 2;
+
 /// Whether the request itself was at fault, rather than the link.
 bool is_own_fault(const Packet& packet, Error error) {
   if (packet.state.kind != Kind::kWrite && packet.state.kind != Kind::kRead) return false;
@@ -90,6 +94,7 @@ void Session::on_send_failed(Link& link, const ibv_wc& completion) {
     retire_until(packet);
     if (packet != nullptr && error.code() != FI_WEFT_E_FLUSHED) {
       WEFT_INFO("a request to %s failed: %s", address_.text().c_str(), error.sentence().c_str());
+      note_failure_at(*packet);
     }
     if (packet != nullptr && is_own_fault(*packet, error)) {
       settle(*packet, error);
@@ -107,6 +112,10 @@ void Session::mark_links() {
   Transmitter& transmitter = engine_.transmitter();
   for (Link& link : draining_) {
     if (link.marked) continue;
+    // The marker orders only the send queue. A count must also wait for the last receive.
+    const bool awaits_receives = !ending_ && !link.has_let_go && link.ticks < kLastWqeTicks &&
+                                 engine_.domain().port().device.vendor_id != kSoftRoceVendor;
+    if (awaits_receives) return engine_.starve(*this);
     if (!transmitter.has_slot_for_marker()) return engine_.starve(*this);
     if (transmitter.post_marker(link.id.queue_pair()) != 0) {
       transmitter.give_slots(1);
@@ -122,7 +131,7 @@ void Session::on_drained(Link& link) {
   engine_.transmitter().give_slots(std::exchange(posted_, 0));
   doubt_log();
   if (ending_) return fail_everything();
-  if (!is_making_headway()) return end(Error(FI_WEFT_E_PEER_TIMEOUT));
+  if (is_hopeless_) return end(Error(FI_WEFT_E_PEER_TIMEOUT));
   if (link_ == nullptr) {
     const auto lock = engine_.domain().fabric().events().lock();
     // News of a link is as good as a link, and dial() knows it.
@@ -141,26 +150,27 @@ void Session::doubt_log() {
       doubted_.push(packet);
       continue;
     }
-    if (packet.state.owed) owed_ |= kAck;
+    if (packet.state.owed) owed_ |= kAck | kAckIsDebt;
     lose(packet, {});
   }
 }
 
 /// A path may carry connection requests but no data, and so fail each new link at the same place.
-bool Session::is_making_headway() {
-  constexpr uint32_t kMostFruitlessLinks = 4;
-  const Packet* first = doubted_.front();
-  const uint64_t place = first == nullptr   ? 0
-                         : first->is_send() ? first->sequence
-                         : first->operation != nullptr
-                             ? first->operation->handle + first->rdma.offset
-                             : 0;
-  if (place == 0 || std::exchange(fruitless_place_, place) != place) {
-    fruitless_links_ = 0;
+void Session::note_failure_at(const Packet& packet) {
+  uint64_t place = 0;
+  if (packet.state.kind == Kind::kFrame) {
+    place = packet.sequence;
+  } else if (packet.operation != nullptr) {
+    place = packet.operation->handle + packet.rdma.offset;
+  }
+  if (fruitless_links_++ == 0 || place != fruitless_place_) {
+    fruitless_links_ = 1;
+    fruitless_place_ = place;
     fruitless_since_ = now();
   }
-  return ++fruitless_links_ <= kMostFruitlessLinks ||
-         now() - fruitless_since_ < engine_.domain().settings().peer_timeout;
+  constexpr uint32_t kMostFruitlessLinks = 4;
+  is_hopeless_ = fruitless_links_ > kMostFruitlessLinks &&
+                 now() - fruitless_since_ >= engine_.domain().settings().peer_timeout;
 }
 
 // ---- Replay
@@ -265,7 +275,8 @@ void Session::end(Error reason) {
   }
   station_.on_ending(*this);
   if (link_ != nullptr) break_link(*link_);
-  if (draining_.empty()) fail_everything();
+  if (draining_.empty()) return fail_everything();
+  engine_.schedule(*this);
 }
 
 void Session::abandon(Error reason) {

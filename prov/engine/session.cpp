@@ -29,15 +29,16 @@ void Session::set_source(Source source, fi_addr_t reported, CompletionQueue* pla
 Operation& Session::begin(Operation::Origin origin, Step step) {
   Operation& operation = engine_.operations().take(origin, step);
   operation.session = this;
+  operation.owed = origin == kService && !closing_;
   operations_.push_back(operation);
   return operation;
 }
 
 bool Session::submit(Operation& operation) {
   const uint64_t handle = operation.handle;
+  operation.owed = !operation.is_watched() || (operation.flags & kInjectCall) != 0;
   // Nothing is accepted, with no completion to come, before the device has it.
-  const bool may_wait =
-      operation.is_watched() && (operation.flags & kInjectCall) == 0 && unstarted_ < kQueueSize;
+  const bool may_wait = !operation.owed && unstarted_ < kQueueSize;
   const bool held = (operation.flags & FI_MORE) != 0 && queue_pair_ != nullptr &&
                     unstarted_ + 1 < Transmitter::kChainLimit &&
                     posted_ + unstarted_ < engine_.link_depth();
@@ -124,6 +125,7 @@ void Session::finish(Operation& operation) {
     if (operation.step == Step::kRead && !ending_) {
       // The sender still holds its buffer for us.
       operation.origin = kService;
+      operation.owed = !closing_;
       operation.length = operation.offset = 0;
       return reply(operation, Step::kAnswer);
     }
@@ -160,11 +162,13 @@ void Session::withdraw(Operation& offer) {
   station_.report(offer.report, Error(FI_WEFT_E_CANCELED));
   --started_;
   offer.origin = kService;
+  offer.owed = false;
   reply(offer, Step::kWithdraw);
   stop_awaiting(offer);
 }
 
 bool Session::tick() {
+  for (Link& link : draining_) link.ticks = std::min(link.ticks + 1, UINT8_MAX);
   const bool waiting =
       awaiting_ != 0 || !unacknowledged_.empty() || !doubted_.empty() || assembling_ != nullptr;
   // A signalled request that is still out will find a dead peer by itself.
@@ -181,35 +185,56 @@ void Session::drop_unmatched() {
   if (is_spent()) engine_.schedule(*this);
 }
 
-void Session::drop_unstarted() {
-  for (auto next = queue_.begin(); next != queue_.end();) {
+void Session::begin_closing(uint64_t sides) {
+  closing_ = true;
+  clear_limit_ = 0;
+  if ((owed_ & kAck) != 0) owed_ |= kAckIsDebt;
+  for (auto next = queue_.begin(); (sides & FI_SEND) != 0 && next != queue_.end();) {
     Operation& operation = *next++;
-    if (!operation.started && operation.is_watched()) abort(operation, Error(FI_WEFT_E_CANCELED));
+    if (!operation.started && !operation.owed) abort(operation, Error(FI_WEFT_E_CANCELED));
   }
   engine_.schedule(*this);
 }
 
-bool Session::is_in_debt() const {
-  if (ending_) return false;
-  if ((owed_ & kAck) != 0) return true;
+bool Session::any_packet(bool (*test)(const Packet&)) const {
   for (const Packet* first : {log_.front(), doubted_.front(), replay_.front()}) {
     for (const Packet* packet = first; packet != nullptr; packet = packet->next) {
-      if (packet->state.owed) return true;
+      if (test(*packet)) return true;
     }
   }
+  return false;
+}
+
+bool Session::is_in_debt() const {
+  if (ending_) return false;
+  if ((owed_ & kAckIsDebt) != 0) return true;
+  if (any_packet([](const Packet& packet) { return packet.state.owed; })) return true;
   return std::ranges::any_of(operations_, [](const Operation& operation) {
     const bool unsent = is_listed<Queued>(operation) ||
                         (operation.step == Step::kOffer && (operation.flags & FI_INJECT) != 0);
-    return unsent && operation.is_owed();
+    return unsent && operation.owed;
   });
 }
 
+bool Session::has_work(uint64_t side) const {
+  if (side == FI_RECV) return std::ranges::count(operations_, kReceive, &Operation::origin) != 0;
+  return started_ + unstarted_ != 0 || !unacknowledged_.empty() ||
+         any_packet(
+             [](const Packet& packet) { return packet.state.watch != Packet::Watch::kNever; });
+}
+
 void Session::say_goodbye() {
+  parting_ = true;
   if (queue_pair_ != nullptr) owe(kGoodbye);
 }
 
+void Session::reopen() {
+  closing_ = false;
+  engine_.schedule(*this);
+}
+
 bool Session::is_saying_goodbye() const {
-  return queue_pair_ != nullptr && ((owed_ & kGoodbye) != 0 || posted_ != 0);
+  return parting_ && queue_pair_ != nullptr && ((owed_ & kGoodbye) != 0 || posted_ != 0);
 }
 
 }  // namespace weft::engine

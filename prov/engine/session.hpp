@@ -73,11 +73,16 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void keep_unmatched() { ++unmatched_; }
   void drop_unmatched();
 
-  void drop_unstarted();
+  /// Fixes its debts: what the peer asks for from now on is done, but isn't waited for.
+  void begin_closing(uint64_t sides);
   /// Whether anything that closing must deliver has yet to arrive.
   bool is_in_debt() const;
+  /// Whether an operation of this side (FI_SEND or FI_RECV) has yet to report.
+  bool has_work(uint64_t side) const;
   void say_goodbye();
+  bool is_parting() const { return parting_; }
   bool is_saying_goodbye() const;
+  void reopen();
 
   // ---- outbound.cpp
 
@@ -93,6 +98,8 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void receive(Link& link, wire::Bytes bytes);
   /// Brings an offer's payload into a receive.
   void fetch(Operation& receive, uint64_t handle, std::span<const wire::Piece> pieces);
+  /// Tells the sender of an offer that it will never be matched. May throw std::bad_alloc.
+  void decline(uint64_t handle);
   /// Has the rest of the segmented message in `stored` go into a receive instead.
   void redirect_segments(Operation& receive, wire::Bytes stored);
 
@@ -109,7 +116,14 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
 
  private:
   /// Packets that need no operation.
-  enum Owed : uint8_t { kAck = 1, kResume = 2, kThrottle = 4, kGoodbye = 8, kProbe = 16 };
+  enum Owed : uint8_t {
+    kAck = 1,
+    kResume = 2,
+    kThrottle = 4,
+    kGoodbye = 8,
+    kProbe = 16,
+    kAckIsDebt = 32
+  };
 
   // fast_path.hpp
   void post_inline(Packet& packet, bool signalled);
@@ -125,6 +139,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void release(Operation& operation);
   void finish(Operation& operation);
   void withdraw(Operation& offer);
+  bool any_packet(bool (*test)(const Packet&)) const;
 
   // cutting.cpp
   Packet* cut_queued();
@@ -184,7 +199,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void mark_links();
   void on_drained(Link& link);
   void doubt_log();
-  bool is_making_headway();
+  void note_failure_at(const Packet& packet);
   void try_to_resume();
   Result<> confirm(uint32_t count);
   void prepare_replay();
@@ -221,6 +236,8 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   bool rma_by_message_ = false;
   bool throttled_ = false;  // The peer has no room for our payloads.
   bool refused_ = false;
+  bool closing_ = false;
+  bool parting_ = false;
 
   // A segmented message goes into one of these two.
   Operation* assembling_ = nullptr;
@@ -237,7 +254,8 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   LinkList draining_;
   bool had_link_ = false;
   uint32_t fruitless_links_ = 0;  // In a row, each failing at the same place in the log.
-  uint64_t fruitless_place_ = 0;
+  uint64_t fruitless_place_ = 0;  // Zero for the link's own packets, where any success is headway.
+  bool is_hopeless_ = false;
   Milliseconds fruitless_since_ = 0;
   std::optional<uint32_t> final_count_;  // From the peer's goodbye.
   Error ending_;

@@ -39,12 +39,12 @@ std::unique_ptr<Station> Station::open(std::shared_ptr<Engine> engine, Switchboa
 Station::~Station() {
   delist();
   switchboard->remove(*this);
-  silent_ = hanging_up_ = true;
+  silent_sides_ = closing_sides_ = kBothSides;
   engine_->read_mail();
   for_each_session([](Session& session) { session.abandon(Error(FI_WEFT_E_CANCELED)); });
   engine_->inbox().drop_messages(*this);
   while (!sessions_.empty()) destroy(*sessions_.begin());
-  detach(FI_SEND | FI_RECV);
+  detach(kBothSides);
   if (plan_.addresses != nullptr) plan_.addresses->remove_observer(*this);
   engine_->remove(*this);
 }
@@ -103,6 +103,8 @@ Result<Session*> Station::session_for(fi_addr_t peer, bool refusable) {
 
   Session* session = WEFT_TRY(
       find_or_dial(static_cast<Source>(index), static_cast<uint8_t>(peer_context), refusable));
+  // Another process may have put it in a named AV, and we may not have heard.
+  if (session->source() != index) rename(session->address(), index);
   route(peer_context, index) = session;
   return session;
 }
@@ -182,7 +184,7 @@ void Station::on_linked(const Session& session) {
 void Station::on_ending(const Session& session) {
   unroute(session);
   if (plan_.addresses == nullptr) disconnection_ = session.ending();
-  if (session.source() == kUnknownSource || hanging_up_) return;
+  if (session.source() == kUnknownSource || closing_sides_ != 0) return;
   try {
     gone_[session.source()].refusal = session.has_refused() ? session.ending() : Error();
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next attempt takes longer.
@@ -192,9 +194,10 @@ void Station::on_ending(const Session& session) {
 void Station::on_ended(const Session& session) {
   const Error error = session.ending();
   // Nothing more can come for the receives of a MSG endpoint that shares them with no other.
-  if (!hanging_up_ && plan_.addresses == nullptr && engine_.use_count() == 1 && !engine_->failure())
+  if (closing_sides_ == 0 && plan_.addresses == nullptr && engine_.use_count() == 1 &&
+      !engine_->failure())
     engine_->inbox().remove_receives(Error(FI_WEFT_E_CANCELED));
-  if (hanging_up_ || plan_.addresses == nullptr || engine_->failure() ||
+  if (closing_sides_ != 0 || plan_.addresses == nullptr || engine_->failure() ||
       error.code() == FI_WEFT_E_PEER_CLOSED)
     return;
   WEFT_WARN("%s is gone: %s", session.address().text().c_str(), error.sentence().c_str());
@@ -254,7 +257,7 @@ void Station::on_remove(fi_addr_t index, const Address& address) noexcept {
 
 void Station::report(const Report& report, Error error) const {
   if (!error) return report.succeed(transmit_queue_);
-  if (!silent_ && report.flags != 0) report.fail(transmit_queue_, error);
+  if ((silent_sides_ & FI_SEND) == 0 && report.flags != 0) report.fail(transmit_queue_, error);
 }
 
 void Station::report_remote(const Session& session, uint64_t kind, uint64_t length,

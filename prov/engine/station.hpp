@@ -15,6 +15,8 @@ namespace weft::engine {
 
 struct Open;
 
+inline constexpr uint64_t kBothSides = FI_SEND | FI_RECV;
+
 inline void count(fi_weft_traffic& traffic, uint64_t length) {
   ++traffic.messages;
   traffic.bytes += length;
@@ -33,14 +35,11 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
     ::fid* source;       ///< Of those events.
   };
 
-  /// What becomes of the operations that hanging up cuts short.
-  enum class Parting : uint8_t { kSilently, kWithErrors };
-
   /// Peers can reach it from now on. May throw std::bad_alloc.
   static std::unique_ptr<Station> open(std::shared_ptr<Engine> engine, Switchboard& switchboard,
                                        const Plan& plan);
   Station(std::shared_ptr<Engine> engine, Switchboard& board, const Plan& plan);
-  /// Drops, without a word, whatever hang_up() hasn't dealt with.
+  /// Drops, without a word, whatever close() hasn't dealt with.
   ~Station();
 
   Engine& engine() const { return *engine_; }
@@ -97,17 +96,22 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   void report_remote(const Session& session, uint64_t kind, uint64_t length, uint32_t data) const;
   void report_event(Error error, uint64_t data = FI_ADDR_NOTAVAIL) const;
   /// Whether a receive that hanging up cuts short gets an entry.
-  bool reports_receives() const { return !silent_ || engine_.use_count() > 1; }
+  bool reports_receives() const {
+    return (silent_sides_ & FI_RECV) == 0 || engine_.use_count() > 1;
+  }
   fi_weft_statistics statistics() const;
 
   // ---- closing.cpp
 
-  /// Delivers what it owes, says goodbye and ends every session. It may sleep, with `guard`
-  /// released.
-  void hang_up(Domain::Guard& guard, Parting parting, Milliseconds linger);
+  // These deliver what is owed first, and may sleep, with `guard` released.
+
+  /// Ends every session. Operations that this cuts short are dropped.
+  void close(Domain::Guard& guard) { hang_up(guard, kBothSides, kBothSides); }
+  /// The same, but they report FI_ECANCELED.
+  void shut_down(Domain::Guard& guard) { hang_up(guard, kBothSides, 0); }
+  /// Closes FI_SEND or FI_RECV alone, and ends only the sessions on which it leaves work undone.
+  void close_side(Domain::Guard& guard, uint64_t side);
   void stop_accepting();
-  /// After hang_up(), for a context whose other side stays open.
-  void reopen();
   /// Hangs up every station that the application left open as the process exits.
   static void hang_up_all() noexcept;
 
@@ -137,6 +141,8 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   // closing.cpp
   void enlist();
   void delist();
+  void hang_up(Domain::Guard& guard, uint64_t sides, uint64_t silent_sides,
+               Milliseconds limit = kForever);
   bool wait_while(Domain::Guard& guard, bool (*is_busy)(const Session&), Milliseconds limit);
 
   fi_addr_t peer_mask_;  // Zero on a MSG endpoint, which ignores addresses.
@@ -152,8 +158,9 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   Bindings unbound_;
   const Bindings* transmit_ = &unbound_;
   const Bindings* receive_ = &unbound_;
-  bool silent_ = false;
-  bool hanging_up_ = false;
+  uint64_t silent_sides_ = 0;
+  uint64_t closing_sides_ = 0;
+
   bool outage_reported_ = false;
 
   /// By the peer's receive context, and then by its index in the AV. Filled on first use.

@@ -37,7 +37,9 @@ class Transmitter : Pinned {
   bool slots_are_abundant() const { return slots_ > total_slots_ / 4 * 3; }
   /// Whether a session with `posted` requests on its link may post another.
   bool has_slot_for(uint32_t posted) const {
-    return !slots_are_scarce() || static_cast<int>(posted) * 4 < slots_ - total_slots_ / 8;
+    if (!slots_are_scarce()) return true;
+    return posted == 0 ? has_slot_for_probe()
+                       : static_cast<int>(posted) * 4 < slots_ - total_slots_ / 4;
   }
   // These two give slots back, and so may dig into the reserve.
   bool has_slot_for_probe() const { return slots_ > total_slots_ / 16; }

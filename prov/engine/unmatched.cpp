@@ -1,5 +1,6 @@
 // Messages that wait for a receive, and the budget for their payloads.
 #include <algorithm>
+#include <new>
 
 #include "engine/station.hpp"
 
@@ -121,6 +122,16 @@ void Inbox::relabel() {
   tagged_.reindex_messages();
   untagged_.reindex_messages();
   rematch();  // A receive may have been posted for an index before it had this address.
+}
+
+void Inbox::decline_offers(const Station& station) noexcept try {
+  for_each_message([&](Unmatched& message) {
+    Session& session = *message.session;
+    if (&session.station() != &station || message.form != Unmatched::Form::kOffer) return;
+    if (!session.ending()) session.decline(message.offer_handle());
+    discard(message);
+  });
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the caller comes again.
 }
 
 void Inbox::drop_messages(const Station& station) {

@@ -31,6 +31,10 @@ DeviceEvent copy_of(const ibv_async_event& event) {
   if (code == FI_WEFT_E_PORT_DOWN || code == FI_WEFT_E_PORT_CHANGED) {
     return {.type = event.event_type, .port = event.element.port_num};
   }
+  if (event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+    const ibv_qp* queue_pair = event.element.qp;
+    return {event.event_type, 0, queue_pair, queue_pair->srq, queue_pair->qp_context};
+  }
   return {.type = event.event_type, .element = event.element.qp};
 }
 

@@ -108,6 +108,27 @@ TEST(a_writes_data_goes_to_the_named_context) {
   assert_string_equal(region->bytes, "text");
 }
 
+TEST(closing_a_transmit_context_leaves_its_receive_contexts_messages_alone) {
+  struct scalable* scalable = open_scalable();
+  struct node* plain = open_node(OPTIONS());
+  pass_message_to(&scalable->transmit[0], insert_node(scalable->node, plain), plain, kInlineSize);
+  const struct message* send =
+      post_send(plain, insert_node(plain, scalable->node), 1, kRendezvousSize);
+  await_unmatched(&scalable->receive[0], 1);
+  CLOSE(scalable->transmit[0].ep);
+  expect_received(post_receive(&scalable->receive[0], FI_ADDR_UNSPEC, 1, kRendezvousSize));
+  expect_sent(send);
+}
+
+TEST(a_closed_transmit_context_reports_nothing_of_its_unfinished_sends) {
+  struct scalable* scalable = open_scalable();
+  struct node* plain = open_node(OPTIONS());
+  post_send(&scalable->transmit[0], insert_node(scalable->node, plain), 1, kRendezvousSize);
+  await_unmatched(plain, 1);
+  CLOSE(scalable->transmit[0].ep);
+  expect_no_completion(scalable->node->tx_cq);
+}
+
 TEST(a_send_to_a_context_that_does_not_exist_fails) {
   struct scalable* from = open_scalable();
   const fi_addr_t destination = insert_node(from->node, open_scalable()->node);

@@ -150,6 +150,80 @@ TEST(linger_bounds_a_close_that_a_sleeping_peer_holds_up) {
   assert_true(times_logged("undelivered") > 0);
 }
 
+static void inject_with_a_counter_and_close(struct process* parent) {
+  struct node* node = open_node(OPTIONS(.counters = true));
+  meet(parent, node);
+  expect_sent(post_send(node, node->peer, 1 << 20, kInlineSize));
+  const size_t count = fill_link(node);
+  tell(parent, count);
+  close_node(node);
+}
+
+TEST(injects_that_a_counter_counts_outlive_their_senders_close) {
+  set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
+  struct node* node = open_node(OPTIONS());
+  struct process* child = start_child(inject_with_a_counter_and_close);
+  node->asleep = true;
+  meet(child, node);
+  size_t count = 0;
+  hear(child, count);
+  assert_true(count > 4);
+  drive_for(700);  // A close that wrongly gave up would have done so by now.
+  node->asleep = false;
+  for (size_t i = 0; i < count; ++i) {
+    expect_received(post_receive(node, FI_ADDR_UNSPEC, i, kInlineSize));
+  }
+  join_child(child);
+}
+
+TEST(a_close_does_not_wait_for_throttled_injects_that_only_it_could_receive) {
+  set_variable("FI_WEFT_UNMATCHED_LIMIT", "0");
+  set_variable("FI_WEFT_LINGER", "20s");
+  struct node* node = open_node(OPTIONS());
+  const fi_addr_t self = insert_node(node, node);
+  for (uint64_t tag = 0; statistics_of(node).sent_rendezvous.messages == 0; ++tag) {
+    assert_true(tag < 100);
+    POST(fi_tinject(node->ep, patterned(100, tag), 100, self, tag));
+    await_unmatched(node, tag);
+  }
+  capture_log();
+  CLOSE(node->ep);
+  assert_int_equal(times_logged("undelivered"), 0);
+}
+
+static void stream_until_refused(struct process* parent) {
+  struct node* node = open_node(OPTIONS(.tx_flags = FI_DELIVERY_COMPLETE));
+  meet(parent, node);
+  const char* bytes = patterned(kInlineSize, 1);
+  for (int window = 64;; ++window) {
+    for (; window > 0; --window)
+      POST(fi_tsend(node->ep, bytes, kInlineSize, NULL, node->peer, 1, NULL));
+    if (next_completion(node->tx_cq).err != 0) return;
+  }
+}
+
+TEST(a_close_does_not_wait_for_a_peer_to_stop_sending) {
+  set_variable("FI_WEFT_LINGER", "20s");
+  struct node* node = open_node(OPTIONS());
+  struct process* child = start_child(stream_until_refused);
+  meet(child, node);
+  AWAIT(statistics_of(node).unmatched_peak > 1000);
+  capture_log();
+  CLOSE(node->ep);
+  assert_int_equal(times_logged("undelivered"), 0);
+  join_child(child);
+}
+
+TEST(a_cancelled_receive_counts_as_an_error_however_it_was_posted) {
+  struct node* node = open_node(OPTIONS(.counters = true));
+  for (uint64_t count = 1; count <= 3; ++count) {
+    struct message* receive = post_receive(node, FI_ADDR_UNSPEC, 1, kInlineSize);
+    assert_ok(fi_cancel(&node->ep->fid, receive));
+    expect_error(node->rx_cq, receive, FI_ECANCELED);
+    assert_int_equal(fi_cntr_readerr(node->counters.recv), count);
+  }
+}
+
 TEST(closing_drops_unfinished_operations_and_their_buffers) {
   const struct pair pair = open_linked_pair(OPTIONS());
   const struct message* send = post_send(pair.a, pair.a->peer, 1, kRendezvousSize);

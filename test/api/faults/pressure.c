@@ -139,3 +139,22 @@ TEST(an_operation_that_the_peer_has_no_capability_for_fails_alone) {
   assert_blank(region->bytes, 8);
   pass_message(pair.a, pair.b, kInlineSize);
 }
+
+TEST(sleeping_peers_with_full_queues_do_not_stop_traffic_to_another) {
+  enum { kSleepers = 80 };  // Their links could hold every slot of the sender's hardware CQ.
+  struct node* node = open_node(OPTIONS());
+  set_variable("FI_WEFT_RECEIVE_QUEUE", "2");
+  for (int i = 0; i < kSleepers; ++i) {
+    struct node* sleeper = open_node(OPTIONS());
+    const fi_addr_t address = insert_node(node, sleeper);
+    pass_message_to(node, address, sleeper, kInlineSize);
+    sleeper->asleep = true;
+    for (int tries = 0; tries < 200; ++tries) {
+      const ssize_t result = fi_tinject(node->ep, "filling", kInlineSize, address, 0);
+      assert_true(result == 0 || result == -FI_EAGAIN);
+    }
+  }
+  struct node* awake = open_node(OPTIONS());
+  const fi_addr_t address = insert_node(node, awake);
+  FOR_EACH_PROTOCOL(size) pass_message_to(node, address, awake, size);
+}
