@@ -110,16 +110,19 @@ Result<> Engine::receive(const Transfer& transfer) {
 void Engine::add(Station& station) { stations_.push_back(&station); }
 void Engine::remove(Station& station) { std::erase(stations_, &station); }
 
+const Station* Engine::receiving_station() const {
+  const auto found = std::ranges::find_if(stations_, &Station::receive_queue);
+  return found != stations_.end() ? *found : stations_.empty() ? nullptr : stations_.front();
+}
+
 CompletionQueue* Engine::receive_queue() const {
-  for (const Station* station : stations_) {
-    if (station->receive_queue() != nullptr) return station->receive_queue();
-  }
-  return nullptr;
+  const Station* station = receiving_station();
+  return station != nullptr ? station->receive_queue() : nullptr;
 }
 
 Counter* Engine::receive_counter() const {
-  // On a shared context, no endpoint's counter is more the receive's than another's.
-  return stations_.size() == 1 ? stations_.front()->receive_bindings().receives.get() : nullptr;
+  const Station* station = receiving_station();
+  return station != nullptr ? station->receive_bindings().receives.get() : nullptr;
 }
 
 void Engine::starve(Session& session) {

@@ -85,6 +85,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
 
   Result<> pin_buffers();
   Result<> start();
+  const Station* receiving_station() const;
 
   // progress.cpp
   bool progress_with_chores() noexcept;

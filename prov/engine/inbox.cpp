@@ -206,10 +206,15 @@ void Inbox::remove(Receive& receive, Error error) {
                          .tag = receive.tag},
                         error);
     }
-    Counter* counter = receive.plain ? engine_.receive_counter() : receive.counter;
-    if (counter != nullptr) counter->count_error();
+    count_error(receive);
   }
   receives_.give(receive);
+}
+
+void Inbox::count_error(const Receive& receive) const {
+  Counter* counter = receive.plain ? nullptr : receive.counter;
+  if (counter == nullptr && (receive.flags & kDetached) == 0) counter = engine_.receive_counter();
+  if (counter != nullptr) counter->count_error();
 }
 
 // ---- Arrivals
@@ -393,6 +398,7 @@ void Inbox::release(Receive& shared, CompletionQueue* queue) {
       queue->push({.context = shared.context, .flags = FI_MULTI_RECV});
     }
   }
+  if (shared.ending && !shared.silent) count_error(shared);
   receives_.give(shared);
 }
 

@@ -122,6 +122,7 @@ class Inbox : Pinned {
   Operation& begin_receive(Session& session, Receive& receive, const Envelope& envelope);
   bool deliver(Unmatched& message, Receive& receive);
   void remove(Receive& receive, Error error);
+  void count_error(const Receive& receive) const;
   void retire(Receive& shared, Error error);
   void release(Receive& shared, CompletionQueue* queue);
 

@@ -49,6 +49,7 @@ bool Session::submit(Operation& operation) {
 
   if (held) {
     engine_.transmitter().hold_fast_path(true);
+    engine_.want_tick();  // In case what follows is only a receive, and then a sleep.
     engine_.schedule(*this);
   } else {
     pump();

@@ -215,13 +215,20 @@ TEST(a_close_does_not_wait_for_a_peer_to_stop_sending) {
 }
 
 TEST(a_cancelled_receive_counts_as_an_error_however_it_was_posted) {
-  struct node* node = open_node(OPTIONS(.counters = true));
+  struct node* node =
+      open_node(OPTIONS(.caps = FI_MSG | FI_TAGGED | FI_MULTI_RECV, .counters = true));
   for (uint64_t count = 1; count <= 3; ++count) {
     struct message* receive = post_receive(node, FI_ADDR_UNSPEC, 1, kInlineSize);
     assert_ok(fi_cancel(&node->ep->fid, receive));
     expect_error(node->rx_cq, receive, FI_ECANCELED);
     assert_int_equal(fi_cntr_readerr(node->counters.recv), count);
   }
+  const struct iovec piece = {blank(1000), 1000};
+  const struct fi_msg shared = {.msg_iov = &piece, .iov_count = 1, .context = node};
+  assert_ok(fi_recvmsg(node->ep, &shared, FI_MULTI_RECV));
+  assert_ok(fi_cancel(&node->ep->fid, node));
+  expect_error(node->rx_cq, node, FI_ECANCELED);
+  assert_int_equal(fi_cntr_readerr(node->counters.recv), 4);
 }
 
 TEST(closing_drops_unfinished_operations_and_their_buffers) {
