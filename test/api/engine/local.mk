@@ -3,9 +3,9 @@ ENGINE_TESTS = test/api/engine/messages test/api/engine/completions test/api/eng
   test/api/engine/atomics test/api/engine/contexts test/api/engine/connections
 check_PROGRAMS += $(ENGINE_TESTS)
 TESTS += $(ENGINE_TESTS)
-GUEST_TESTS += test/api/engine/completions test/api/engine/addressing test/api/engine/rma
-LONG_GUEST_TESTS += test/api/engine/messages test/api/engine/matching test/api/engine/multi_receive \
-  test/api/engine/atomics test/api/engine/contexts test/api/engine/connections
+GUEST_TESTS += test/api/engine/messages test/api/engine/completions
+LONG_GUEST_TESTS += test/api/engine/addressing test/api/engine/rma test/api/engine/atomics \
+  test/api/engine/multi_receive test/api/engine/contexts test/api/engine/connections
 THREADED_TESTS += test/api/engine/completions test/api/engine/atomics
 
 test_api_engine_messages_LDADD = $(API_SUPPORT)

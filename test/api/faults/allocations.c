@@ -79,7 +79,11 @@ EARLY static void* note(uintptr_t caller, void* block) {
   return block;
 }
 
+/// dlsym frees its last error's text, so free can't be the one to look its successor up.
+EARLY static __typeof__(&free) next_free(void) { return NEXT(free, "free"); }
+
 EARLY void* malloc(size_t size) {
+  next_free();
   return must_fail(CALLER) ? NULL : note(CALLER, NEXT(malloc, "malloc")(size));
 }
 
@@ -141,6 +145,6 @@ DEFINE_DELETE(_ZdlPvmSt11align_val_t)
 
 EARLY void free(void* block) {
   const int64_t bytes = weight(CALLER, block);
-  NEXT(free, "free")(block);
+  next_free()(block);
   held -= bytes;
 }

@@ -130,6 +130,7 @@ static void spoil_traffic(struct options options) {
   spoil_keys(model, 25);
   run_model(model, on_softnic() ? 2000 : 300);
   settle_model(model);
+  calm_model(model);
 }
 
 ENGINE_TEST(a_bad_key_amid_good_traffic_in_both_directions_fails_alone) {

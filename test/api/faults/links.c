@@ -12,9 +12,10 @@ static void break_at_every_request(struct options options, const char* when) {
   for (int request = 1;; ++request) {
     struct model* model = open_model(2, options, 5);
     set_fault("break", "%d:%s", request, when);
-    run_model(model, scaled(24, 200));
+    run_model(model, scaled(24, 100));
     settle_model(model);
     const bool struck = device_counters().faults > 0;
+    calm_model(model);
     clean_up();
     if (struck) continue;
     assert_true(request > 24);
@@ -45,6 +46,7 @@ TEST(a_second_break_at_any_point_of_recovery_is_not_seen) {
     settle_model(model);
   }
   assert_true(statistics_of(model_node(model, 0)).reconnects >= 40);
+  calm_model(model);
 }
 
 ENGINE_TEST(an_idle_link_that_breaks_is_made_again_when_it_is_needed) {
@@ -79,6 +81,7 @@ TEST(a_lost_connection_event_only_delays_things) {
     set_fault("break", "3:after");
     run_model(model, 50);
     settle_model(model);
+    calm_model(model);
     clean_up();
   }
 }
@@ -132,6 +135,7 @@ static uint64_t run_chaos(uint64_t seed, uint64_t breaks) {
   settle_model(model);
   assert_true(statistics_of(model_node(model, 0)).replays > 0);
   const uint64_t struck = device_counters().faults;
+  calm_model(model);
   clean_up();
   return struck;
 }

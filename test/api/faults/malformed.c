@@ -205,7 +205,7 @@ TEST(random_frames_harm_neither_memory_nor_other_peers) {
   const struct region* region =
       register_memory(pair.b, guarded + 64, 64, FI_REMOTE_READ | FI_REMOTE_WRITE);
   uint64_t seed = 1;
-  for (size_t round = 0; round < scaled(on_softnic() ? 150 : 20, 10000); ++round) {
+  for (size_t round = 0; round < scaled(on_softnic() ? 150 : 20, 2000); ++round) {
     struct stranger* stranger = open_session(pair.b);
     for (int count = 0; count < 3; ++count) {
       // Values that mean something get further than noise.

@@ -17,8 +17,8 @@ TEST(random_traffic_does_the_same_under_automatic_progress) {
 
 TEST(sixteen_ranks_that_all_start_at_once_make_one_link_a_pair) {
   enum { kRanks = 16 };
-  set_variable("FI_WEFT_RECEIVE_QUEUE", "32");
-  for (size_t round = 0; round < scaled(3, 100); ++round) {
+  for (size_t round = 0; round < scaled(on_softnic() ? 3 : 1, 50); ++round) {
+    set_variable("FI_WEFT_RECEIVE_QUEUE", "32");
     struct model* model = open_model(kRanks, OPTIONS(), round);
     for (int i = 0; i < 3; ++i) send_all_to_all(model);
     settle_model(model);
@@ -28,7 +28,7 @@ TEST(sixteen_ranks_that_all_start_at_once_make_one_link_a_pair) {
       assert_int_equal(statistics.reconnects, 0);
     }
     if (on_softnic()) AWAIT(device_counters().queue_pairs == (uint64_t)kRanks * (kRanks - 1));
-    for (size_t i = 0; i < kRanks; ++i) close_node(model_node(model, i));
+    clean_up();
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "faults.h"
+
 enum {
   kLongest = 40000,  // Past the default eager limit.
   kSlots = 2,
@@ -336,6 +338,13 @@ void settle_model(struct model* model) {
     assert_false(take_completion(model, node, node->rx_cq));
     assert_false(poll_event(node->eq, &(struct event){0}));
   }
+}
+
+void calm_model(struct model* model) {
+  if (on_softnic()) clear_faults();
+  model->spoil_rate = 0;
+  send_all_to_all(model);
+  settle_model(model);
 }
 
 struct model* open_model(size_t node_count, struct options options, uint64_t seed) {

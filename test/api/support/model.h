@@ -19,3 +19,6 @@ void send_all_to_all(struct model* model);
 void run_model(struct model* model, size_t operations);
 /// Waits until all have ended, and checks the memory that they leave.
 void settle_model(struct model* model);
+/// Stops the faults, and lets every session recover. Until then closing one node may have to wait
+/// for another, which the same thread would have to drive.
+void calm_model(struct model* model);
