@@ -140,16 +140,22 @@ void Path::progress() noexcept {
   if (events_.has_mail() || sends_.has_chain()) [[unlikely]]
     return attend();
   const int count = poll();
-  int next = 0;
-  for (; next < count; ++next) {
-    const ibv_wc& completion = completions_[next];
-    if (completion.status != IBV_WC_SUCCESS ||
-        !(completion.wr_id == kReceiveId ? receives_.try_deliver(completion)
-                                         : sends_.try_retire(completion.wr_id))) [[unlikely]]
-      break;
+  if (count <= 0) {
+    if (count < 0) [[unlikely]]
+      continue_progress(0, count);
+    return;
   }
-  if (next != count || count == kPollBatch) [[unlikely]]
-    continue_progress(next, count);
+  const ibv_wc* next = completions_.data();
+  int left = count;
+  do {
+    if (next->status != IBV_WC_SUCCESS ||
+        !(next->wr_id == kReceiveId ? receives_.try_deliver(*next)
+                                    : sends_.try_retire(next->wr_id))) [[unlikely]] {
+      const auto first = static_cast<int>(next - completions_.data());
+      return continue_progress(first, first + left);
+    }
+    ++next;
+  } while (--left != 0);
 }
 
 void Path::continue_progress(int first, int count) noexcept {
@@ -184,7 +190,7 @@ void Path::attend() noexcept {
 
 bool Path::arm() noexcept {
   if (const Result<> armed = events_.arm(); !armed) end(armed.error());
-  progress();
+  attend();  // Unlike progress(), this always empties the CQ.
   return true;
 }
 

@@ -42,10 +42,9 @@ class MemoryRegion : public fid_mr, public Object {
   uint32_t local_key() const { return local_key_; }
 
   bool covers(const void* address, size_t length) const {
-    const size_t offset =
-        reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(start_);
-    size_t rest = 0;
-    return !__builtin_sub_overflow(length_, offset, &rest) && length <= rest;
+    const auto first = reinterpret_cast<uintptr_t>(address);
+    const auto start = reinterpret_cast<uintptr_t>(start_);
+    return first >= start && first <= start + length_ && length <= start + length_ - first;
   }
 
   /// True if local_key() lets the device read the range, and also write it if `write`.
