@@ -18,7 +18,7 @@ from .stacks import RXM, UCX, VERBS, WEFT, WEFT_ON_NEW, Stack
 
 DEEP = 10_000
 MANY_PEERS = 1_000
-PINNED_PEERS = (1, 8, 64)
+PINNED_PEERS = (1, 16, 64)
 
 
 def _rows(device: str) -> Iterator[tuple[Stack, loops.Loop]]:
@@ -55,7 +55,7 @@ def _measure_here(build: Path) -> dict[str, Any]:
         except Failure as failure:
             figures["failures"].append(f"{stack.name}, {loop.name}, on {device}: {failure}")
     for stack in (WEFT, *RXM) if device == "softnic" else (WEFT,):
-        # rxm's growth shows by 8 peers, and with 64 endpoints in a process it stalls on softnic.
+        # With 64 endpoints in one process, rxm stalls on softnic.
         for peers in PINNED_PEERS if stack == WEFT else PINNED_PEERS[:2]:
             try:
                 pinned = loops.pinned_bytes(build, stack.provider, peers, stack.environment())
