@@ -17,8 +17,7 @@ ssize_t submit_atomic(fid_ep* ep, AtomicFamily family, Style style, const fi_msg
   AtomicCall call;
   if (const Result<> converted = call.convert(family, message, flags, compare, result); !converted)
     return code_of(converted);
-  return submit(ep, family == kPlain ? kAtomic : kFetchingAtomic, style, std::move(call.transfer),
-                &call.part);
+  return submit(ep, family == kPlain ? kAtomic : kFetchingAtomic, style, call.transfer, &call.part);
 }
 
 /// The arguments of the calls that name one remote piece. Atomics copy, and so need no descriptors.

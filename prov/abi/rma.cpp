@@ -10,7 +10,7 @@ ssize_t submit_at(fid_ep* ep, uint64_t kind, Style style, uint64_t address, uint
                   Transfer&& transfer) {
   const fi_rma_iov target = {address, length_of(transfer.local), key};
   transfer.remote = {&target, 1};
-  return submit(ep, kind, style, std::move(transfer));
+  return submit(ep, kind, style, transfer);
 }
 
 template <uint64_t kKind>

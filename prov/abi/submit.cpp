@@ -148,7 +148,7 @@ Result<> prepare(const EndpointHandle& handle, uint64_t kind, Style style, Trans
   return prepare_transmit(endpoint, transfer, atomic);
 }
 
-[[gnu::flatten]] ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer&& transfer,
+[[gnu::flatten]] ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer& transfer,
                                 const AtomicPart* atomic) noexcept {
   return at_boundary([&]() -> Result<> {
     const EndpointHandle& handle = handle_of(ep);

@@ -40,8 +40,12 @@ Result<> prepare(const EndpointHandle& handle, uint64_t kind, Style style, Trans
                  const AtomicPart* atomic = nullptr);
 
 /// Prepares the operation, and starts it under the domain's lock.
-ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer&& transfer,
+ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer& transfer,
                const AtomicPart* atomic = nullptr) noexcept;
+
+inline ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer&& transfer) noexcept {
+  return submit(ep, kind, style, transfer);
+}
 
 /// SIZE_MAX if the pieces are missing, too many or too long, which prepare() then refuses.
 size_t length_of(std::span<const iovec> pieces);
