@@ -23,11 +23,12 @@ EXTRA_DIST += test/cache.sh test/cases.awk test/conda test/demo test/driver test
 LOG_DRIVER = $(srcdir)/test/driver
 export WEFT_SANITIZER = $(SANITIZER_FLAGS)
 
-# Each suite leaves its results in results/NAME, and fails if a case did.
+# Each suite leaves its results in results/NAME, and fails if a case did. ./run sets NO_SUMMARY,
+# and sums up all suites itself.
 PROGRAM_TESTS = $(filter-out %.sh,$(TESTS))
 TEST_RUNTIME = prov/libweft-fi.la util/softnic/libweft-softnic.la util/run/weft-run
 run_suite = $(srcdir)/test/suite $(1) results/$(@:check-%=%) $(2); \
-  $(if $(NO_SUMMARY),,$(srcdir)/test/summary results/$(@:check-%=%))
+  $(if $(NO_SUMMARY),true,$(srcdir)/test/summary results/$(@:check-%=%))
 
 .PHONY: build-tests build-programs build-threaded
 build-tests: all $(check_PROGRAMS) $(check_LTLIBRARIES) system-clients

@@ -2,7 +2,8 @@
 # What the packaging tests share. They start from a user's environment, not from weft-run's.
 # shellcheck source=test/tap.sh
 source "$WEFT_SOURCE/test/tap.sh"
-unset LD_PRELOAD WEFT_DEVICE WEFT_ADDRESS MAKELEVEL MFLAGS "${!FI_@}" "${!OMPI_MCA_@}"
+unset LD_PRELOAD WEFT_DEVICE WEFT_ADDRESS "${!FI_@}" "${!OMPI_MCA_@}"
+unset MAKELEVEL MFLAGS NO_SUMMARY # Left by the make that runs this test.
 PATH=$PATH:/usr/sbin:/sbin
 MAKEFLAGS=-j$(nproc)
 export MAKEFLAGS
