@@ -36,10 +36,13 @@ installs_from_clone() {
   git clone -q "file://$WEFT_SOURCE" clone && quietly clone/autogen.sh && installs_from clone
 }
 
+# The shm provider's addresses hold the process id.
+offers() { fi_info -v 2>&1 | sed 's|fi_shm://[0-9]*||'; }
+
 changes_nothing_without_a_device() {
   local plugins=$scratch/tarball-prefix/lib/libfabric
   FI_PROVIDER_PATH=$plugins fi_info -l | grep '^weft:' &&
-    diff <(fi_info -v 2>&1) <(FI_PROVIDER_PATH=$plugins fi_info -v 2>&1)
+    diff <(offers) <(FI_PROVIDER_PATH=$plugins offers)
 }
 
 builds_package() {
