@@ -104,13 +104,13 @@ bool is_admitted(const Settings& settings, const verbs::Port& port, const PortAd
          });
 }
 
-Result<> Addressing::take_hints(const fi_info& hints) {
+Result<> Addressing::take_hints(const fi_info& hints, bool with_source, bool with_destination) {
   family_ = WEFT_TRY(family_of(hints.addr_format));
   if (hints.fabric_attr != nullptr) subnet_ = hints.fabric_attr->name;
-  if (hints.src_addr != nullptr) {
+  if (with_source && hints.src_addr != nullptr) {
     sources_ = {WEFT_TRY(Address::from(hints.src_addr, hints.src_addrlen))};
   }
-  if (hints.dest_addr != nullptr) {
+  if (with_destination && hints.dest_addr != nullptr) {
     destinations_ = {WEFT_TRY(Address::from(hints.dest_addr, hints.dest_addrlen))};
   }
   // An endpoint that is opened from a passive one takes over its address.
@@ -125,18 +125,16 @@ Result<> Addressing::take_hints(const fi_info& hints) {
 
 Result<Addressing> Addressing::from(const char* node, const char* service, uint64_t flags,
                                     const fi_info* hints) {
-  Addressing result;
-  if (hints != nullptr) WEFT_TRY(result.take_hints(*hints));
-  if (node == nullptr && service == nullptr) return result;
-
+  // Node and service replace the hinted address of the side that they name.
+  const bool is_named = node != nullptr || service != nullptr;
   const bool is_source = (flags & FI_SOURCE) != 0;
-  std::vector<Address> resolved = WEFT_TRY(
-      resolve_all(node, service, result.family_, (flags & FI_NUMERICHOST) != 0, is_source));
-  std::vector<Address>& named = is_source ? result.sources_ : result.destinations_;
-  if (node == nullptr && !named.empty()) {
-    named.front() = named.front().with_port(resolved.front().port());
-  } else {
-    named = std::move(resolved);
+  Addressing result;
+  if (hints != nullptr) {
+    WEFT_TRY(result.take_hints(*hints, !is_named || !is_source, !is_named || is_source));
+  }
+  if (is_named) {
+    (is_source ? result.sources_ : result.destinations_) = WEFT_TRY(
+        resolve_all(node, service, result.family_, (flags & FI_NUMERICHOST) != 0, is_source));
   }
   return result;
 }

@@ -40,7 +40,7 @@ class Addressing {
   std::optional<Route> route(const verbs::Port& port, const Settings& settings) const;
 
  private:
-  Result<> take_hints(const fi_info& hints);
+  Result<> take_hints(const fi_info& hints, bool with_source, bool with_destination);
   const char* objection(const Settings& settings, const verbs::Port& port,
                         const verbs::PortAddress& address) const;
   std::optional<Address> source_on(const verbs::PortAddress& address) const;

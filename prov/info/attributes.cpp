@@ -29,6 +29,17 @@ Request::Request(uint32_t api_version, const fi_info* hints) : version(api_versi
   }
 }
 
+uint64_t Request::all_caps() const {
+  const uint64_t named = caps | tx.caps | rx.caps | domain.caps;
+  // A side that names no direction has those of `caps`, or all if that names none either.
+  const auto implied = [&](uint64_t kinds, uint64_t outward, uint64_t inward) -> uint64_t {
+    if ((named & (kinds | outward | inward)) == 0 || (caps & (outward | inward)) != 0) return 0;
+    return ((tx.caps & outward) == 0 ? outward : 0) | ((rx.caps & inward) == 0 ? inward : 0);
+  };
+  return named | implied(FI_MSG | FI_TAGGED, FI_SEND, FI_RECV) |
+         implied(FI_RMA | FI_ATOMIC, FI_READ | FI_WRITE, FI_REMOTE_READ | FI_REMOTE_WRITE);
+}
+
 bool Request::has_legacy_mr_mode() const {
   // MPICH first asks for version 0.0, and would misread a legacy answer.
   const bool is_old = version >= FI_VERSION(1, 0) && version < FI_VERSION(1, 5);

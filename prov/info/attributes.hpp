@@ -30,8 +30,9 @@ struct Attributes {
 struct Request : Attributes {
   Request(uint32_t api_version, const fi_info* hints);
 
-  /// The capabilities, wherever in the hints they were asked for.
-  uint64_t all_caps() const { return caps | tx.caps | rx.caps | domain.caps; }
+  /// The capabilities, wherever in the hints they were asked for, with the directions that
+  /// they imply.
+  uint64_t all_caps() const;
   uint64_t order() const { return tx.msg_order | rx.msg_order; }
   uint64_t receive_mode() const { return rx.mode != 0 ? rx.mode : mode; }
   /// The mr_mode bits that the application can work with, however its API version spells them.

@@ -1,5 +1,6 @@
 #include "info/match.hpp"
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstring>
 #include <string>
@@ -103,6 +104,12 @@ void judge_endpoint(Judge& judge, const fi_ep_attr& asked, const Offer& offer) {
                  offer.domain.max_ep_stx_ctx);
   judge.contexts("ep_attr->rx_ctx_cnt", asked.rx_ctx_cnt, offer.domain.max_ep_rx_ctx,
                  offer.domain.max_ep_srx_ctx);
+  const size_t fewer = std::min(asked.tx_ctx_cnt, asked.rx_ctx_cnt);
+  if (std::max(asked.tx_ctx_cnt, asked.rx_ctx_cnt) == FI_SHARED_CONTEXT && fewer > 1 &&
+      fewer != FI_SHARED_CONTEXT) {
+    judge.decline("ep_attr->tx_ctx_cnt and rx_ctx_cnt", "a shared context beside several others",
+                  "shared or scalable contexts, not both");
+  }
   judge.at_most("ep_attr->auth_key_size", asked.auth_key_size, 0);
 }
 

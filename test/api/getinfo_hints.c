@@ -127,6 +127,28 @@ TEST(a_direction_that_is_asked_for_excludes_the_others) {
   assert_lacks(info->rx_attr->caps, FI_SEND);
 }
 
+TEST(a_direction_in_one_sides_attributes_leaves_the_other_side_its_own) {
+  struct fi_info* hints = hints_for(FI_EP_RDM, FI_MSG | FI_RMA, BASIC_MR);
+  hints->tx_attr->caps = FI_MSG | FI_SEND | FI_RMA | FI_WRITE;
+  assert_has(answer(hints)->rx_attr->caps, FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE);
+  assert_lacks(answer(hints)->tx_attr->caps, FI_READ);
+  hints->tx_attr->caps = 0;
+  hints->rx_attr->caps = FI_MSG | FI_RECV | FI_RMA | FI_REMOTE_READ;
+  assert_has(answer(hints)->tx_attr->caps, FI_SEND | FI_READ | FI_WRITE);
+  assert_lacks(answer(hints)->rx_attr->caps, FI_REMOTE_WRITE);
+}
+
+TEST(a_shared_context_is_declined_beside_scalable_ones) {
+  struct fi_info* hints = hints_for(FI_EP_RDM, FI_MSG, 0);
+  hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+  assert_int_equal(answer(hints)->ep_attr->rx_ctx_cnt, FI_SHARED_CONTEXT);
+  hints->ep_attr->rx_ctx_cnt = 4;
+  assert_declined(hints, "a shared context beside several others");
+  hints->ep_attr->tx_ctx_cnt = 2;
+  hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+  assert_declined(hints, "a shared context beside several others");
+}
+
 TEST(rma_needs_device_keys_unless_it_has_events) {
   assert_declined(hints_for(FI_EP_RDM, FI_RMA, 0), "domain_attr->mr_mode");
   assert_declined(hints_for(FI_EP_RDM, FI_ATOMIC, FI_MR_ALLOCATED), "domain_attr->mr_mode");

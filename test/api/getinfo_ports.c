@@ -79,6 +79,15 @@ TEST(hinted_addresses_fill_the_side_that_node_and_service_leave_open) {
   assert_destination(query(API_VERSION, NULL, "6", FI_SOURCE, hints), own_address(), "7");
 }
 
+TEST(the_hinted_address_of_the_side_that_node_and_service_name_is_ignored) {
+  struct fi_info* hints = query(API_VERSION, own_address(), "7", 0, port_hints());
+  ((struct sockaddr*)hints->src_addr)->sa_family = AF_UNIX;
+  assert_source(query(API_VERSION, NULL, "6", FI_SOURCE, hints), own_address(), "6");
+  hints = query(API_VERSION, own_address(), "7", 0, port_hints());
+  ((struct sockaddr*)hints->dest_addr)->sa_family = AF_UNIX;
+  assert_destination(query(API_VERSION, NULL, "6", 0, hints), own_address(), "6");
+}
+
 TEST(a_neighbour_is_reached_from_the_address_on_its_subnet) {
   require_softnic();
   const struct fi_info* info = query(API_VERSION, "127.77.3.4", "1", 0, NULL);

@@ -24,7 +24,7 @@ Settings load_with(const char* name, const char* value) {
 
 template <typename T>
 void assert_read(const char* name, const char* value, T Settings::* field,
-                 std::type_identity_t<T> expected) {
+                 const std::type_identity_t<T>& expected) {
   if (load_with(name, value).*field != expected) FAIL("%s=%s is misread", name, value);
   assert_int_equal(warnings_logged(), 0);
 }
