@@ -106,7 +106,8 @@ int set_option(fid_t handle, int level, int name, const void* value, size_t leng
   });
 }
 
-/// Without attributes, a context has those of its scalable endpoint.
+/// Only the capabilities and flags can differ from the scalable endpoint's. What the context really
+/// has goes back into `attributes`.
 template <uint64_t kDirection, auto kUsual, typename Attributes>
 int open_context(fid_ep* scalable, int index, Attributes* attributes, fid_ep** opened,
                  void* context) {
@@ -118,6 +119,11 @@ int open_context(fid_ep* scalable, int index, Attributes* attributes, fid_ep** o
     const uint64_t capabilities = wanted.caps != 0 ? wanted.caps : usual.caps;
     *opened = publish(
         WEFT_TRY(endpoint.open_context(kDirection, index, capabilities, wanted.op_flags, context)));
+    if (attributes != nullptr) {
+      const uint64_t op_flags = std::exchange(*attributes, usual).op_flags;
+      attributes->caps = capabilities;
+      attributes->op_flags = op_flags;
+    }
     return {};
   });
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/versions.hpp"
+#include "engine/limits.hpp"
 #include "object/trigger_source.hpp"
 
 namespace weft {
@@ -62,7 +63,10 @@ Result<> bind_once(Ref<T>& binding, T& object, uint64_t flags, const char* what)
 bool is_size_option(int name) { return name >= kOptMaxMsgSize && name <= kOptInjectAtomicSize; }
 
 size_t size_limit(const fi_info& info, int name) {
-  return name < kOptInjectMsgSize ? info.ep_attr->max_msg_size : info.tx_attr->inject_size;
+  const size_t limit =
+      name < kOptInjectMsgSize ? info.ep_attr->max_msg_size : info.tx_attr->inject_size;
+  const bool is_atomic = name == kOptMaxAtomicSize || name == kOptInjectAtomicSize;
+  return is_atomic ? std::min(limit, engine::kAtomicLimit) : limit;
 }
 
 Failure unknown_option() { return fail(Error::refusal(FI_ENOPROTOOPT)); }
@@ -242,8 +246,6 @@ Result<> Endpoint::get_option(int name, void* value, size_t* length) const {
     answer = info_->rx_attr->size;
   } else if (is_size_option(name)) {
     answer = size_options_[name - kOptMaxMsgSize];
-    // The size of an atomic depends on its type: fi_atomicvalid has it.
-    if (answer == 0 && name == kOptMaxAtomicSize) return unknown_option();
     if (answer == 0) answer = size_limit(*info_, name);
   } else {
     return unknown_option();

@@ -141,6 +141,32 @@ TEST(size_options_stay_within_the_endpoints_limits) {
   assert_returns(fi_setopt(fid, 5, kMaxMsgSize, &value, size), -FI_ENOPROTOOPT);
 }
 
+TEST(the_atomic_size_option_is_what_an_atomic_can_carry) {
+  enum { kMaxAtomicSize = 15 };
+  struct fid_ep* ep = unbound_endpoint(open_resources(OPTIONS(.caps = FI_ATOMIC)));
+  size_t count = 0;
+  assert_ok(fi_atomicvalid(ep, FI_UINT8, FI_SUM, &count));
+  size_t value = 0;
+  assert_ok(fi_getopt(&ep->fid, FI_OPT_ENDPOINT, kMaxAtomicSize, &value, &(size_t){sizeof value}));
+  assert_int_equal(value, count);
+  ++value;
+  assert_returns(fi_setopt(&ep->fid, FI_OPT_ENDPOINT, kMaxAtomicSize, &value, sizeof value),
+                 -FI_EINVAL);
+}
+
+TEST(a_context_gives_back_the_attributes_that_it_has) {
+  struct node* node = open_resources(OPTIONS(.caps = FI_MSG | FI_NAMED_RX_CTX));
+  assert_ok(fi_scalable_ep(node->domain, node->info, &node->ep, NULL));
+  struct fi_tx_attr transmit = {.op_flags = FI_COMPLETION, .inject_size = MIB};
+  struct fi_rx_attr receive = {0};
+  assert_ok(fi_tx_context(node->ep, 0, &transmit, closed_at_end(), NULL));
+  assert_ok(fi_rx_context(node->ep, 0, &receive, closed_at_end(), NULL));
+  assert_int_equal(transmit.inject_size, node->info->tx_attr->inject_size);
+  assert_int_equal(transmit.op_flags, FI_COMPLETION);
+  assert_int_equal(receive.caps, node->info->rx_attr->caps);
+  assert_int_equal(receive.iov_limit, node->info->rx_attr->iov_limit);
+}
+
 TEST(getname_gives_the_length_that_it_needs) {
   struct node* node = open_node(OPTIONS());
   size_t size = 0;
