@@ -103,15 +103,15 @@ class CompletionQueue : public fid_cq, public Object {
       *reinterpret_cast<fi_cq_tagged_entry*>(place) = {completion.context, completion.flags,
                                                        completion.length,  completion.buffer,
                                                        completion.data,    completion.tag};
-    } else if (size == sizeof(fi_cq_entry)) {
-      *reinterpret_cast<fi_cq_entry*>(place) = {completion.context};
+    } else if (size == sizeof(fi_cq_data_entry)) {
+      *reinterpret_cast<fi_cq_data_entry*>(place) = {completion.context, completion.flags,
+                                                     completion.length, completion.buffer,
+                                                     completion.data};
     } else if (size == sizeof(fi_cq_msg_entry)) {
       *reinterpret_cast<fi_cq_msg_entry*>(place) = {completion.context, completion.flags,
                                                     completion.length};
     } else {
-      *reinterpret_cast<fi_cq_data_entry*>(place) = {completion.context, completion.flags,
-                                                     completion.length, completion.buffer,
-                                                     completion.data};
+      *reinterpret_cast<fi_cq_entry*>(place) = {completion.context};
     }
   }
 
