@@ -12,9 +12,9 @@ test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read
 
 check_PROGRAMS += test/unit/wire
 TESTS += test/unit/wire
-test_unit_wire_SOURCES = test/unit/wire.cpp
-test_unit_wire_LDADD = prov/engine/arithmetic.lo prov/engine/handshake.lo prov/engine/wire.lo \
-  prov/base/error.lo prov/base/log.lo $(CMOCKA_LIBS) $(FABRIC_LIBS)
+test_unit_wire_SOURCES = test/unit/wire.cpp prov/engine/arithmetic.cpp prov/engine/handshake.cpp \
+  prov/engine/wire.cpp prov/base/error.cpp prov/base/log.cpp
+test_unit_wire_LDADD = $(CMOCKA_LIBS) $(FABRIC_LIBS)
 test_unit_wire_LDFLAGS = $(TEST_LDFLAGS)
 check_PROGRAMS += test/unit/matcher
 TESTS += test/unit/matcher
