@@ -7,28 +7,28 @@ struct fault {
   const char* setting;
   const char* value;
   const char* command;
-  const char* repair;
 };
 
 static const struct fault kPortDown = {
-    "port", "down", "sysctl -qw net.ipv6.conf.eth0.keep_addr_on_down=1 && ip link set eth0 down",
-    "ip link set eth0 up && until rdma link | grep -q ACTIVE; do sleep 0.1; done"};
-
+    "port", "down", "sysctl -qw net.ipv6.conf.eth0.keep_addr_on_down=1 && ip link set eth0 down"};
 // Linux finishes removing Soft-RoCE only when the last process has let go of it.
-static const struct fault kRemoval = {
-    "removed", "1", "rdma link delete rxe0 &",
-    "until rdma link add rxe0 type rxe netdev eth0 2>/dev/null; do sleep 0.1; done &&"
-    "chmod a+rw /dev/infiniband/*"};
+static const struct fault kRemoval = {"removed", "1", "rdma link delete rxe0 &"};
+
+/// The guest's later tests get a new device, whatever state this one was left in.
+static const char kRepair[] =
+    "ip link set eth0 up; rdma link delete rxe0 2>/dev/null;"
+    "until rdma link add rxe0 type rxe netdev eth0 2>/dev/null; do sleep 0.1; done;"
+    "until rdma link | grep -q ACTIVE; do sleep 0.1; done; chmod a+rw /dev/infiniband/*";
 
 static void run(void* command) { assert_int_equal(system(command), 0); }
 
 /// Each case has a process of its own, as librdmacm never forgets a device.
-static void run_in_child(const struct fault* fault, void (*body)(struct process*)) {
+static void run_in_child(void (*body)(struct process*)) {
   if (!on_softnic() && !getenv("WEFT_GUEST")) skip_because("would take this machine's device down");
   set_variable("FI_WEFT_PEER_TIMEOUT", on_softnic() ? "1" : "3");
   struct process* child = start_child(body);
   synchronize(child);
-  if (!on_softnic()) defer(run, (void*)fault->repair);
+  if (!on_softnic()) defer(run, (void*)kRepair);
   join_child(child);
 }
 
@@ -131,11 +131,11 @@ static void lose_under_load(const struct fault* fault, struct process* parent) {
 static void lose_the_port(struct process* parent) { lose_under_load(&kPortDown, parent); }
 
 TEST(a_port_that_goes_down_fails_every_operation_and_every_close_returns) {
-  run_in_child(&kPortDown, lose_the_port);
+  run_in_child(lose_the_port);
 }
 
 static void lose_the_device(struct process* parent) { lose_under_load(&kRemoval, parent); }
 
 TEST(a_device_that_is_removed_fails_every_operation_and_every_close_returns) {
-  run_in_child(&kRemoval, lose_the_device);
+  run_in_child(lose_the_device);
 }

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Runs two_hosts in two linked guests.
+# Usage: two_hosts.sh [GLOB]
+# Runs the cases of two_hosts in two linked guests.
 set -euo pipefail
 
 if [[ $(uname -m) != x86_64 ]]; then
@@ -10,4 +11,4 @@ fi
 # shellcheck disable=SC2016 # The guests expand this.
 exec "$WEFT_SOURCE/test/vm/run" --pair --memory 2048 --timeout 1200 bash -o pipefail -c \
   '"$@" 2>&1 | if ((WEFT_GUEST == 1)); then cat; else sed -u "s/^\[[^]]*\]//; s/^/guest 2:/"; fi' \
-  guest "$WEFT_BUILD/util/run/weft-run" test/api/two_hosts
+  guest "$WEFT_BUILD/util/run/weft-run" test/api/two_hosts "$@"
