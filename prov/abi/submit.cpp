@@ -127,6 +127,13 @@ Result<> prepare_transmit(const Endpoint& endpoint, Transfer& transfer, const At
   return {};
 }
 
+/// fi_msg(3): a call that fails must not strand those that FI_MORE held back for it.
+[[gnu::noinline]] void flush_after_refusal(const EndpointHandle& handle) noexcept {
+  if (handle.path == nullptr) return;
+  const Domain::Guard guard(handle.endpoint->domain());
+  handle.path->flush();
+}
+
 }  // namespace
 
 size_t length_of(std::span<const iovec> pieces) {
@@ -150,13 +157,16 @@ Result<> prepare(const EndpointHandle& handle, uint64_t kind, Style style, Trans
 
 [[gnu::flatten]] ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer& transfer,
                                 const AtomicPart* atomic) noexcept {
-  return at_boundary([&]() -> Result<> {
-    const EndpointHandle& handle = handle_of(ep);
+  const EndpointHandle& handle = handle_of(ep);
+  const int code = at_boundary([&]() -> Result<> {
     WEFT_TRY(prepare(handle, kind, style, transfer, atomic));
     const Domain::Guard guard(handle.endpoint->domain());
     if ((transfer.flags & FI_TRIGGER) != 0) return handle.endpoint->defer(transfer, atomic);
     return handle.path->submit(transfer, atomic);
   });
+  if (code != 0) [[unlikely]]
+    flush_after_refusal(handle);
+  return code;
 }
 
 }  // namespace weft::abi

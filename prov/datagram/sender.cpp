@@ -110,7 +110,8 @@ Result<Sender::Datagram> Sender::copy(const Transfer& transfer) {
   for (const iovec& piece : transfer.local)
     end = std::copy_n(static_cast<const std::byte*>(piece.iov_base), piece.iov_len, end);
   return Datagram{
-      .report = {transfer.context, transfer.flags & (kKindFlags | FI_COMPLETION), transfer.counter},
+      .report = {transfer.context, transfer.flags & (kKindFlags | FI_MULTICAST | FI_COMPLETION),
+                 transfer.counter},
       .buffer = buffer,
       .length = static_cast<uint32_t>(transfer.length),
       .data = static_cast<uint32_t>(transfer.data),

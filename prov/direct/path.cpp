@@ -104,7 +104,11 @@ Result<> Path::send(const Transfer& transfer) {
   if (!sends_.is_open()) WEFT_TRY(open_for_sending());
   if (sends_.is_full()) return would_block();
   const bool may_wait = WEFT_TRY(sends_.append(transfer));
-  if (!may_wait) post_chain();
+  if (may_wait) {
+    domain_.drivers().wake_all();  // In case what follows is only a receive, and then a sleep.
+  } else {
+    post_chain();
+  }
   return {};
 }
 
@@ -183,7 +187,7 @@ Error Path::handle_completions(int first, int count) {
 
 // The only mail is the connection's end. It is never taken, and so keeps progress() off the CQ.
 void Path::attend() noexcept {
-  if (sends_.has_chain()) post_chain();
+  flush();
   if (events_.has_mail()) return end({});
   continue_progress(0, poll());
 }

@@ -37,6 +37,9 @@ class Path final : public Driver, public DataPath, Pinned {
   Result<> write(const Transfer& transfer) override { return send(transfer); }
   Result<> read(const Transfer& transfer) override { return send(transfer); }
   Result<> receive(const Transfer& transfer) override;
+  void flush() override {
+    if (sends_.has_chain()) post_chain();
+  }
 
   void progress() noexcept override;
   bool arm() noexcept override;

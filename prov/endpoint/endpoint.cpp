@@ -232,7 +232,10 @@ void Endpoint::close_alias(const EndpointHandle& alias) {
 // Finding nothing is no error: the operation has completed, and its entry says how.
 Result<> Endpoint::cancel_operation(void* context) {
   if (!is_enabled()) return refuse(FI_EOPBADSTATE, "the endpoint is not enabled");
-  if (context != nullptr && !triggers_->cancel(context)) path->cancel(context);
+  if (context == nullptr || triggers_->cancel(context)) return {};
+  if (path_kind_ == PathKind::kDirect)
+    return refuse(FI_ENOSYS, "a direct MSG endpoint can't take a request back from the device");
+  path->cancel(context);
   return {};
 }
 

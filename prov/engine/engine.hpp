@@ -68,7 +68,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
     if (!ready_.empty()) pump_ready();
   }
   /// Pumps the sessions that FI_MORE has held back.
-  void flush();
+  void flush() override;
   /// Brings slots back from quiet links, once for each time that they run short.
   void reclaim_slots();
   void want_tick() {

@@ -65,7 +65,6 @@ Result<> Line::start_attempt() {
 }
 
 void Line::on_event(Link& link, const verbs::CmEvent& event) {
-  if (event.type == RDMA_CM_EVENT_ADDR_CHANGE) return;  // The link fails by itself if it must.
   if (&link == live_) {
     if (event.type != RDMA_CM_EVENT_ESTABLISHED) return on_link_lost(event.error());
     if (!link.established) on_established({});

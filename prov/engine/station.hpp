@@ -70,6 +70,7 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   Result<> write(const Transfer& transfer) override;
   Result<> read(const Transfer& transfer) override;
   Result<> atomic(const Transfer& transfer, const AtomicPart& part) override;
+  void flush() override { engine_->flush(); }
   bool cancel(void* context) override;
 
   // ---- station.cpp

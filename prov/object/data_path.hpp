@@ -76,6 +76,8 @@ class DataPath {
   virtual Result<> write(const Transfer& transfer);
   virtual Result<> read(const Transfer& transfer);
   virtual Result<> atomic(const Transfer& transfer, const AtomicPart& part);
+  /// Starts what FI_MORE has held back.
+  virtual void flush() {}
   /// Cancels one operation with this context, if it still can. False if there was none.
   virtual bool cancel(void* context);
   /// Where FI_OPT_MIN_MULTI_RECV is kept, if the path has multi-receive buffers of its own.

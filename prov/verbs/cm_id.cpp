@@ -108,6 +108,8 @@ void CmId::dispatch(EventThread& thread, rdma_cm_event* raised) {
   auto* handler = static_cast<CmHandler*>((is_request ? raised->listen_id : id)->context);
   rdma_ack_cm_event(raised);
 
+  // Only a hint, as when a bond fails over. A queue pair that it breaks fails by itself.
+  if (event.type == RDMA_CM_EVENT_ADDR_CHANGE) return;
   if (is_request) {
     id->context = nullptr;
     CmId request(thread, id);

@@ -281,3 +281,18 @@ MSG_TEST(a_killed_peer_ends_every_operation_once) {
   }
   expect_no_event(node->eq);
 }
+
+MSG_TEST(a_refused_call_releases_the_sends_that_waited_for_it) {
+  const struct pair pair = open_pair(options);
+  struct region* in = register_memory(pair.b, blank(8), 8, FI_RECV);
+  struct region* out = register_memory(pair.a, patterned(8, 1), 8, FI_SEND);
+  POST(fi_recv(pair.b->ep, in->bytes, 8, in->desc, 0, context_of(1)));
+  drive_all();
+  pair.a->asleep = true;
+  const struct iovec piece = {out->bytes, 8};
+  const struct fi_msg message = {&piece, &out->desc, 1, 0, context_of(2), 0};
+  assert_ok(fi_sendmsg(pair.a->ep, &message, FI_MORE));
+  assert_returns(fi_inject(pair.a->ep, blank(4096), 4096, 0), -FI_EMSGSIZE);
+  expect_completion(pair.b->rx_cq, context_of(1));
+  assert_pattern(in->bytes, 8, 1);
+}

@@ -200,6 +200,12 @@ TEST(a_chain_keeps_its_order_and_goes_out_even_if_nothing_follows) {
   }
 }
 
+TEST(a_receive_cannot_be_canceled_and_says_so) {
+  const struct pair pair = open_pair(direct_options());
+  receive_into(pair.b, sink(pair.b, kSmall), 1);
+  assert_returns(fi_cancel(&pair.b->ep->fid, context_of(1)), -FI_ENOSYS);
+}
+
 TEST(every_write_call_lands) {
   const struct pair pair = open_pair(direct_options());
   struct fid_ep* ep = pair.a->ep;
