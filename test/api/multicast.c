@@ -69,7 +69,7 @@ TEST(a_datagram_reaches_the_groups_receivers_and_nobody_else) {
   join(stranger, 1, 0);
   char* in[] = {receive(full), receive(listener), receive(stranger), receive(sender)};
   POST(send_to(sender, group, 1));
-  expect_completion(sender->tx_cq, NULL);
+  assert_int_equal(expect_completion(sender->tx_cq, NULL).flags, FI_MSG | FI_SEND | FI_MULTICAST);
   expect_datagram(full, in[0], 1);
   expect_datagram(listener, in[1], 1);
   expect_no_completion(stranger->rx_cq);
