@@ -44,6 +44,8 @@ TEST(a_stream_survives_the_loss_of_one_packet_in_twenty) {
   run("tc -s qdisc show dev eth0 | grep -q 'dropped [1-9]'");
 }
 
+// The link loses everything, but its interface stays up. On Linux 6.1 a Soft-RoCE device that sends
+// one CM message through an interface that is down never connects again, not even for rping.
 TEST(a_stream_survives_a_link_that_goes_down_and_comes_back) {
   // The device's own retries cover the first flap, and run out in the second.
   const int64_t outages_ms[] = {200, 12000};
@@ -51,11 +53,11 @@ TEST(a_stream_survives_a_link_that_goes_down_and_comes_back) {
   for (size_t i = 0; i < COUNT_OF(outages_ms); ++i) {
     run_streams(stream, NULL, 200 * (i + 1));
     if (!is_first_host()) continue;
-    run("ip link set eth0 down");
+    run("tc qdisc add dev eth0 root netem loss 100%");
     for (const int64_t start = now_ms(); now_ms() - start < outages_ms[i]; drive_for(10)) {
       advance_stream(stream);
     }
-    run("ip link set eth0 up");
+    run("tc qdisc delete dev eth0 root");
   }
   finish_streams(stream, NULL);
   report(stream);
