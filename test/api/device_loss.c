@@ -14,21 +14,12 @@ static const struct fault kPortDown = {
 // Linux finishes removing Soft-RoCE only when the last process has let go of it.
 static const struct fault kRemoval = {"removed", "1", "rdma link delete rxe0 &"};
 
-/// The guest's later tests get a new device, whatever state this one was left in.
-static const char kRepair[] =
-    "ip link set eth0 up; rdma link delete rxe0 2>/dev/null;"
-    "until rdma link add rxe0 type rxe netdev eth0 2>/dev/null; do sleep 0.1; done;"
-    "until rdma link | grep -q ACTIVE; do sleep 0.1; done; chmod a+rw /dev/infiniband/*";
-
-static void run(void* command) { assert_int_equal(system(command), 0); }
-
 /// Each case has a process of its own, as librdmacm never forgets a device.
 static void run_in_child(void (*body)(struct process*)) {
   if (!on_softnic() && !getenv("WEFT_GUEST")) skip_because("would take this machine's device down");
   set_variable("FI_WEFT_PEER_TIMEOUT", on_softnic() ? "1" : "3");
   struct process* child = start_child(body);
   synchronize(child);
-  if (!on_softnic()) defer(run, (void*)kRepair);
   join_child(child);
 }
 
@@ -37,7 +28,7 @@ static void cause(const struct fault* fault, struct process* parent) {
   if (on_softnic()) {
     assert_ok(softnic_find()->set(fault->setting, fault->value));
   } else {
-    run((void*)fault->command);
+    assert_int_equal(system(fault->command), 0);
   }
 }
 

@@ -20,11 +20,11 @@ include test/api/faults/local.mk
 KERNEL_TESTS = test/api/changed_pages test/api/device_loss test/api/fork test/api/lock_limit
 check_PROGRAMS += $(KERNEL_TESTS) test/api/two_hosts
 TESTS += $(KERNEL_TESTS)
-GUEST_TESTS += $(KERNEL_TESTS)
+GUEST_TESTS += test/api/changed_pages test/api/fork test/api/lock_limit
 THREADED_TESTS += test/api/changed_pages test/api/device_loss
 LONG_GUEST_TESTS += test/api/gibibyte.sh
-LONG_TESTS += test/api/two_hosts.sh
-EXTRA_DIST += test/api/gibibyte.sh test/api/two_hosts.sh
+LONG_TESTS += test/api/device_loss.sh test/api/two_hosts.sh
+EXTRA_DIST += test/api/device_loss.sh test/api/gibibyte.sh test/api/two_hosts.sh
 test_api_changed_pages_LDADD = $(API_SUPPORT)
 test_api_device_loss_LDADD = $(API_SUPPORT)
 test_api_fork_LDADD = $(API_SUPPORT)
