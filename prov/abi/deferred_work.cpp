@@ -4,6 +4,7 @@
 #include "abi/atomic_call.hpp"
 #include "abi/objects.hpp"
 #include "abi/submit.hpp"
+#include "info/attributes.hpp"
 #include "object/trigger_source.hpp"
 
 namespace weft::abi {
@@ -25,7 +26,8 @@ class Submission {
 
   Result<> submit() const {
     WEFT_TRY(require("FI_QUEUE_WORK", work_.op.msg));
-    switch (work_.op_type) {
+    const auto type = info::number_in(work_.op_type);
+    switch (type) {
       case FI_OP_RECV:
         return message(*work_.op.msg, kReceive);
       case FI_OP_SEND:
@@ -50,7 +52,7 @@ class Submission {
       case FI_OP_CNTR_ADD:
         return counting(*work_.op.cntr);
       default:
-        return refuse(FI_ENOSYS, "deferred operation type %d is unknown", work_.op_type);
+        return refuse(FI_ENOSYS, "deferred operation type %d is unknown", static_cast<int>(type));
     }
   }
 

@@ -2,6 +2,7 @@
 // brought; the two ends swap their counts on the next; and what didn't arrive is posted again.
 #include <algorithm>
 
+#include "base/check.hpp"
 #include "base/log.hpp"
 #include "engine/fast_path.hpp"
 #include "verbs/faults.hpp"
@@ -16,6 +17,8 @@ namespace {
 /// Soft-RoCE raises no last-WQE event, and another device may fail to.
 constexpr uint32_t kSoftRoceVendor = 0xFFFFFF;
 constexpr uint8_t kLastWqeTicks = 2;
+/// A device that has refused every request for this long will never drain the link.
+constexpr uint8_t kRefusalTicks = 6;
 
 /// Whether the request itself was at fault, rather than the link.
 bool is_own_fault(const Packet& packet, Error error) {
@@ -117,9 +120,10 @@ void Session::mark_links() {
                                  engine_.domain().port().device.vendor_id != kSoftRoceVendor;
     if (awaits_receives) return engine_.starve(*this);
     if (!transmitter.has_slot_for_marker()) return engine_.starve(*this);
-    if (transmitter.post_marker(link.id.queue_pair()) != 0) {
+    if (const int status = transmitter.post_marker(link.id.queue_pair()); status != 0) {
       transmitter.give_slots(1);
-      return engine_.starve(*this);
+      if (link.ticks < kRefusalTicks) return engine_.starve(*this);
+      return abandon(call_failed(FI_WEFT_E_POST_SEND, std::abs(status)).error());
     }
     link.marked = true;
   }

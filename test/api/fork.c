@@ -53,8 +53,13 @@ TEST(traffic_goes_on_beside_a_forked_child) {
   finish_streams(traffic.a, traffic.b);
 }
 
+// A forked child has lost its parent's threads, so LeakSanitizer takes all they held for leaks.
+static bool is_exiting_child;
+int __lsan_is_turned_off(void) { return is_exiting_child; }
+
 static void exit_normally(const struct traffic* traffic) {
   (void)traffic;
+  is_exiting_child = true;
   exit(0);  // Runs libfabric's destructor, and so weft's.
 }
 
@@ -87,6 +92,7 @@ TEST(a_forked_child_can_open_its_own_fabric) {
 }
 
 TEST(system_leaves_traffic_alone_and_passes_on_no_descriptor) {
+  set_variable("LD_PRELOAD", "");  // A shell can't load a softnic that was built with sanitizers.
   const struct traffic traffic = start_traffic(FI_PROGRESS_AUTO);
   assert_int_equal(system("! ls -l /proc/self/fd | grep -E 'anon_inode|infiniband'"), 0);
   finish_streams(traffic.a, traffic.b);

@@ -1,4 +1,6 @@
 // An ordinary user's limit on locked memory bounds what weft pins, and not what it can carry.
+#include <sys/wait.h>
+
 #include "support.h"
 
 static const size_t kOrdinaryLimit = 8 * MIB;
@@ -47,9 +49,21 @@ static void ask(struct process* child) {
   join_child(child);
 }
 
-TEST(a_message_larger_than_both_sides_limit_arrives) {
+static void ask_under_the_limit(struct process* parent) {
+  (void)parent;
   limit_locked_memory(kOrdinaryLimit);
   ask(start_child(answer_under_the_limit));
+}
+
+// Only children are limited: once a process's capabilities change, Linux refuses it the device
+// files that it had open, and librdmacm keeps those for good.
+TEST(a_message_larger_than_both_sides_limit_arrives) {
+  require_lock_limit(kOrdinaryLimit);
+  struct process* child = start_child(ask_under_the_limit);
+  int status = 0;
+  assert_returns(waitpid(child->id, &status, 0), child->id);
+  child->id = 0;
+  assert_int_equal(status, 0);
 }
 
 TEST(a_message_larger_than_one_sides_limit_arrives_either_way) {

@@ -98,6 +98,8 @@ static void serve_with_verbs(struct process* parent) { serve(options_for(true), 
 static void call_with_verbs(struct process* parent) { call(options_for(true), parent); }
 
 TEST(weft_calls_verbs) {
+  // For the child alone: the verbs provider never destroys the id of a request that it rejects.
+  set_variable("LSAN_OPTIONS", "detect_leaks=0");
   struct process* child = start_child(serve_with_verbs);
   call(options_for(false), child);
   join_child(child);

@@ -13,8 +13,18 @@ using weft::Settings;
 
 namespace {
 
+/// libfabric empties its list of settings as it starts, so it must have started.
+bool define_settings() {
+  fi_param* all = nullptr;
+  int count = 0;
+  if (fi_getparams(&all, &count) != 0) return false;
+  fi_freeparams(all);
+  Settings::define();
+  return true;
+}
+
 Settings load_with(const char* name, const char* value) {
-  static const bool defined = (Settings::define(), true);
+  static const bool defined = define_settings();
   assert_true(defined);
   clean_up();  // Of the last value and its warnings.
   capture_log();

@@ -335,3 +335,12 @@ TEST(a_break_while_the_peer_does_not_poll_loses_nothing) {
   FOR_EACH_PROTOCOL(size) expect_received(post_receive(pair.b, FI_ADDR_UNSPEC, size, size));
   expect_completions(pair.a->tx_cq, COUNT_OF(kSizeOfEachProtocol));
 }
+
+TEST(a_device_that_refuses_every_request_fails_the_operation) {
+  const struct pair pair = open_linked_pair(OPTIONS());
+  pair.b->asleep = true;
+  set_fault("fail", "ibv_post_send:1-:EACCES");
+  const struct message* send = post_send(pair.a, pair.a->peer, 1, kInlineSize);
+  assert_int_equal(expect_error(pair.a->tx_cq, send, FI_EACCES).prov_errno, FI_WEFT_E_POST_SEND);
+  clear_faults();
+}
