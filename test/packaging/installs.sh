@@ -46,8 +46,10 @@ changes_nothing_without_a_device() {
 }
 
 builds_package() {
+  local options='nocheck noopt'
+  [[ ${WEFT_TEST_FULL-} != 1 ]] || options=nocheck # Optimised, as users get it.
   unset CFLAGS CXXFLAGS
-  unpack package && DEB_BUILD_OPTIONS='nocheck noopt' quietly env -C package dpkg-buildpackage -b -uc &&
+  unpack package && DEB_BUILD_OPTIONS=$options quietly env -C package dpkg-buildpackage -b -uc &&
     rm -rf package
 }
 
