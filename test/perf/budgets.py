@@ -61,6 +61,11 @@ class Instructions(Counted):
             with self.subTest(name):
                 self.assertTrue(0 < cost(name).own <= budget, f"{cost(name)}, budget {budget}")
 
+    def test_each_MPI_loop_stays_close_to_the_plain_one(self) -> None:
+        for name, factor in (("open-mpi", 1.25), ("mpich", 1.75)):
+            with self.subTest(name):
+                self.assertLessEqual(cost(name).own, factor * cost("plain").own)
+
     def test_an_empty_read_costs_the_same_with_a_thousand_peers(self) -> None:
         self.assertLessEqual(cost("empty-read", peers=MANY_PEERS).own, BUDGETS["empty-read"])
 
