@@ -16,6 +16,7 @@ struct fi_info* tagged_hints(void) {
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
+  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;  // Or rxm keeps its locks.
   hints->domain_attr->mr_mode = FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
   hints->tx_attr->msg_order = FI_ORDER_SAS;
   hints->rx_attr->msg_order = FI_ORDER_SAS;
@@ -32,6 +33,9 @@ struct network open_network(const struct options* options, struct fi_info* hints
   // libfabric may answer with a layered provider, and then the figure would be someone else's.
   const char* found = network.info->fabric_attr->prov_name;
   if (strcmp(found, options->provider) != 0) fail("asked for %s, got %s", options->provider, found);
+  if (network.info->domain_attr->threading != FI_THREAD_DOMAIN) {
+    fail("%s doesn't grant FI_THREAD_DOMAIN, so its locks would be measured too", found);
+  }
 
   MUST(fi_fabric(network.info->fabric_attr, &network.fabric, NULL));
   MUST(fi_domain(network.fabric, network.info, &network.domain, NULL));

@@ -195,9 +195,7 @@ static void open_as_open_mpi(void) {
 }
 
 static void open_as_mpich(void) {
-  struct fi_info* hints = mpi_hints(FI_AV_TABLE, FI_DELIVERY_COMPLETE);
-  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
-  open_rdm_pair(hints, FI_SELECTIVE_COMPLETION);
+  open_rdm_pair(mpi_hints(FI_AV_TABLE, FI_DELIVERY_COMPLETE), FI_SELECTIVE_COMPLETION);
 }
 
 static void open_direct(void) {

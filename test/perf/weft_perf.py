@@ -16,6 +16,7 @@ PROGRAM = "util/perf/weft-perf"
 OPERATIONS = ("message", "tagged", "write", "read", "atomic")
 BRIEFLY = ("--iterations=8", "--window=4")
 LOOPBACK = "127.0.0.1"
+RXM = "verbs;ofi_rxm"
 
 
 def run(*arguments: str, **environment: str) -> "subprocess.CompletedProcess[str]":
@@ -184,6 +185,11 @@ class Failures(Case):
         result = run("--provider=nonesuch,raw", "--sizes=8", "--format=json", *BRIEFLY)
         self.assertIn("nonesuch, tagged: no such rdm endpoint", result.stderr)
         self.assertEqual([row["provider"] for row in json.loads(result.stdout)], ["raw"])
+        self.assertEqual(result.returncode, 1)
+
+    def test_a_provider_that_keeps_its_locks_is_not_measured(self) -> None:
+        result = run("-p", RXM, "-s", "8", *BRIEFLY, FI_OFI_RXM_DATA_AUTO_PROGRESS="1")
+        self.assertIn("doesn't grant FI_THREAD_DOMAIN", result.stderr)
         self.assertEqual(result.returncode, 1)
 
     def test_a_size_that_an_operation_cannot_take_is_reported(self) -> None:

@@ -56,6 +56,7 @@ Info find_provider(const Workload& workload, const std::string& address) {
         workload.endpoint == Endpoint::kRdm ? FI_DELIVERY_COMPLETE : FI_TRANSMIT_COMPLETE;
   }
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
+  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;  // Or rxm keeps its locks.
   hints->domain_attr->mr_mode =
       FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | (workload.registered ? FI_MR_LOCAL : 0);
   hints->fabric_attr->prov_name = strdup(workload.provider.c_str());
@@ -300,6 +301,9 @@ std::unique_ptr<Transport> open_fabric(const Workload& workload, const std::stri
   if (!info) {
     throw Unavailable(std::string("no such ") + name_of(workload.endpoint) + " endpoint" +
                       (address.empty() ? "" : " at " + address) + "; FI_LOG_LEVEL=info says why");
+  }
+  if (info->domain_attr->threading != FI_THREAD_DOMAIN) {
+    throw Unavailable("it doesn't grant FI_THREAD_DOMAIN, so its locks would be measured too");
   }
   actual.provider = info->fabric_attr->prov_name;
   return std::make_unique<FabricTransport>(actual, std::move(info));
