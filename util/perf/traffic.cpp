@@ -48,6 +48,7 @@ Timing Traffic::lead() {
     auto* operands = reinterpret_cast<uint64_t*>(transport_.buffer().outgoing(0));
     std::fill_n(operands, (offset_of(step_.window - 1) + step_.size) / sizeof(uint64_t), 1);
   }
+  if (timed && !one_sided) receive_ping(0);
   await_message(transport_, channel_);
   channel_.receive();  // The follower is ready.
 
@@ -80,8 +81,8 @@ Timing Traffic::lead() {
 }
 
 void Traffic::ping(uint64_t round) {
-  receive(round);
   send(round);
+  receive_ping(round + 1);
   await_received(round + 1);
   await_unfinished(0);
   verify(round, round);
@@ -125,14 +126,15 @@ void Traffic::follow() {
 }
 
 void Traffic::answer_pings() {
-  receive(0);
+  receive_ping(0);
+  receive_ping(1);
   channel_.send("ready");
   for (uint64_t round = 0; round < step_.rounds; ++round) {
     await_received(round + 1);
     await_unfinished(0);
     verify(round, round);
-    if (round + 1 < step_.rounds) receive(round + 1);
     send(round);
+    receive_ping(round + 2);
   }
 }
 
@@ -174,6 +176,11 @@ void Traffic::send(uint64_t operation) {
 
 void Traffic::receive(uint64_t operation) {
   poll_until([&] { return transport_.try_receive(offset_of(operation), step_.size); });
+}
+
+/// Each side stays a receive ahead, and posts the next while its own message travels.
+void Traffic::receive_ping(uint64_t round) {
+  if (round < step_.rounds) receive(round);
 }
 
 void Traffic::receive_window(uint64_t round) {

@@ -50,6 +50,7 @@ class Traffic {
 
   void send(uint64_t operation);
   void receive(uint64_t operation);
+  void receive_ping(uint64_t round);
   void receive_window(uint64_t round);
   void send_signal();
   void receive_signal();
