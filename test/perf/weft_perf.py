@@ -206,6 +206,18 @@ class Failures(Case):
                 server.kill()
                 self.assert_fails(client, "weft-perf: ")
 
+    def test_a_peer_that_falls_silent_times_out(self) -> None:
+        with socket.create_server((LOOPBACK, 0)) as mute:
+            port = mute.getsockname()[1]
+            with started(f"--connect={LOOPBACK}", f"--port={port}", "--timeout=0.2") as client:
+                self.assert_fails(client, "waiting for the peer timed out")
+
+    def test_a_peer_that_never_gets_ready_times_out(self) -> None:
+        options = ("-p", "verbs", "-e", "msg", "-o", "message", "-s", "8", "-m", "throughput")
+        result = run(*options, "--timeout=2", FI_VERBS_RX_SIZE="16")  # Too few for a window.
+        self.assertIn("waiting for the peer timed out", result.stderr)
+        self.assertEqual(result.returncode, 1)
+
     def test_a_refused_connection_names_the_place(self) -> None:
         with socket.socket() as deaf:
             deaf.bind((LOOPBACK, 0))

@@ -15,6 +15,7 @@ namespace weft::perf {
 namespace {
 
 constexpr std::string_view kGreeting = "weft-perf 1";
+constexpr int kLookEveryMs = 50;  // The most by which a blocked read overruns its timeout.
 
 void enable(int socket, int level, int option) {
   const int on = 1;
@@ -99,9 +100,17 @@ void Channel::send(std::string_view bytes) {
 
 void Channel::send_failure(std::string_view reason) noexcept { send_frame(Kind::kFailure, reason); }
 
+void Channel::check_deadline(Clock::time_point start) const {
+  if (is_overdue(start)) throw Failure("waiting for the peer timed out");
+}
+
 void Channel::read_exactly(void* buffer, size_t size) const {
-  if (size != 0 && recv(socket_, buffer, size, MSG_WAITALL) != ssize_t(size)) {
-    throw Failure("the peer has gone");
+  const Clock::time_point start = Clock::now();
+  for (size_t done = 0; done < size;) {
+    while (!has_event(POLLIN, timeout_ ? kLookEveryMs : -1)) check_deadline(start);
+    const ssize_t count = recv(socket_, static_cast<char*>(buffer) + done, size - done, 0);
+    if (count <= 0) throw Failure("the peer has gone");
+    done += count;
   }
 }
 
@@ -116,9 +125,9 @@ std::string Channel::receive() {
   return bytes;
 }
 
-bool Channel::has_event(short event) const {
+bool Channel::has_event(short event, int wait_ms) const {
   pollfd wanted{.fd = socket_, .events = event};
-  return poll(&wanted, 1, 0) > 0;
+  return poll(&wanted, 1, wait_ms) > 0;
 }
 
 bool Channel::readable() const { return has_event(POLLIN); }

@@ -4,8 +4,10 @@
 #include <endian.h>
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -13,6 +15,9 @@
 #include "plan.hpp"
 
 namespace weft::perf {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 class Channel {
  public:
@@ -22,9 +27,19 @@ class Channel {
   static Channel accept(const std::string& address, uint16_t port);
   static Channel connect(const std::string& host, uint16_t port);
 
-  Channel(Channel&& other) noexcept : socket_(std::exchange(other.socket_, -1)) {}
+  Channel(Channel&& other) noexcept
+      : socket_(std::exchange(other.socket_, -1)), timeout_(other.timeout_) {}
   ~Channel() { close(); }
   void close();
+
+  /// Bounds each wait for the other side. Only the leader knows how long a step should take, so
+  /// only it has a timeout.
+  void set_timeout(Seconds timeout) { timeout_ = timeout; }
+  bool is_overdue(Clock::time_point start) const {
+    return timeout_ && Clock::now() - start > *timeout_;
+  }
+  /// Throws if a wait for a message that began at `start` is overdue.
+  void check_deadline(Clock::time_point start) const;
 
   /// Makes sure that the other side is the same program.
   void greet();
@@ -60,9 +75,10 @@ class Channel {
   explicit Channel(int socket) : socket_(socket) {}
   bool send_frame(Kind kind, std::string_view bytes) const noexcept;
   void read_exactly(void* buffer, size_t size) const;
-  bool has_event(short event) const;
+  bool has_event(short event, int wait_ms = 0) const;
 
   int socket_;
+  std::optional<Seconds> timeout_;
 };
 
 }  // namespace weft::perf

@@ -34,6 +34,7 @@ int lead(const Options& options, Channel channel) {
   Report report(options.format, options.progress);
   try {
     pin(options, 0);
+    session.channel().set_timeout(Seconds(options.timeout));
     session.channel().greet();
     const bool complete = survey(options, session, report);
     report.finish();

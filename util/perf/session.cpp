@@ -35,9 +35,9 @@ const Transport& Session::begin(const Workload& workload) {
   return *transport_;
 }
 
-Timing Session::lead(const Step& step, Seconds timeout) {
+Timing Session::lead(const Step& step) {
   channel_.send_numbers<4>({uint64_t(step.pattern), step.size, step.window, step.rounds});
-  return Traffic(*transport_, channel_, step, timeout).lead();
+  return Traffic(*transport_, channel_, step).lead();
 }
 
 void Session::end() {
@@ -80,9 +80,8 @@ void Session::follow() {
     } catch (const Unavailable&) {
       continue;  // The leader reports it.
     }
-    // Only the leader knows how long a step should take, so only it has a timeout.
     while (const std::optional<Step> step = receive_step()) {
-      Traffic(*transport_, channel_, *step, std::nullopt).follow();
+      Traffic(*transport_, channel_, *step).follow();
     }
     drain(*transport_);
     channel_.send("closing");

@@ -21,7 +21,7 @@ class Session {
   // The leader's side.
   /// Throws Unavailable if either side can't run the workload. The session is then still usable.
   const Transport& begin(const Workload& workload);
-  Timing lead(const Step& step, Seconds timeout);
+  Timing lead(const Step& step);
   void end();
   void dismiss();
 

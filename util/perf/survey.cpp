@@ -24,18 +24,17 @@ size_t capacity_for(const Options& options) {
 /// Warms up, and sets how many rounds the step needs. The first rounds may have to connect and
 /// register, so the estimate comes from later ones.
 void warm_up(const Options& options, Session& session, Step& step) {
-  const Seconds timeout{options.timeout};
   step.rounds = 1;
-  session.lead(step, timeout);
+  session.lead(step);
   if (options.iterations) {
     const uint64_t rounds = (*options.iterations + step.window - 1) / step.window;
     step.rounds = rounds / 10 + 1;
-    session.lead(step, timeout);
+    session.lead(step);
     step.rounds = rounds;
     return;
   }
   double elapsed = 0;
-  while ((elapsed = session.lead(step, timeout).elapsed.count()) < options.seconds / 10) {
+  while ((elapsed = session.lead(step).elapsed.count()) < options.seconds / 10) {
     step.rounds *= 4;
   }
   step.rounds = std::clamp(uint64_t(double(step.rounds) * options.seconds / elapsed), kFewestRounds,
@@ -54,7 +53,7 @@ Row measure(const Options& options, Session& session, const Workload& workload, 
   if (options.measure != Measure::kThroughput) {
     Step step{.pattern = Pattern::kOneAtATime, .size = size};
     warm_up(options, session, step);
-    Timing timing = session.lead(step, Seconds(options.timeout));
+    Timing timing = session.lead(step);
     const double trips = is_one_sided(workload.operation) ? 1 : 2;
     row.median_us = percentile_us(timing.rounds, 50) / trips;
     row.p99_us = percentile_us(timing.rounds, 99) / trips;
@@ -62,7 +61,7 @@ Row measure(const Options& options, Session& session, const Workload& workload, 
   if (options.measure != Measure::kLatency) {
     Step step{.pattern = Pattern::kStream, .size = size, .window = window_for(options, size)};
     warm_up(options, session, step);
-    const Timing timing = session.lead(step, Seconds(options.timeout));
+    const Timing timing = session.lead(step);
     row.per_second = double(step.operations()) / timing.elapsed.count();
   }
   return row;

@@ -19,18 +19,18 @@ std::byte byte_of(uint64_t operation, size_t size, size_t index) {
 }  // namespace
 
 void await_message(Transport& transport, Channel& channel) {
+  const Clock::time_point start = Clock::now();
   while (!channel.readable()) {
+    channel.check_deadline(start);
     transport.poll();
     sched_yield();
   }
 }
 
-Traffic::Traffic(Transport& transport, Channel& channel, const Step& step,
-                 std::optional<Seconds> timeout)
+Traffic::Traffic(Transport& transport, Channel& channel, const Step& step)
     : transport_(transport),
       channel_(channel),
       step_(step),
-      timeout_(timeout),
       operation_(transport.workload().operation),
       check_(transport.workload().check),
       windows_in_flight_(check_ ? 1 : 2),
@@ -212,7 +212,7 @@ void Traffic::poll_until(Condition done) {
     if (polls % kPollsPerLook != 0) continue;
     channel_.check_peer();
     if (polls == kPollsPerLook) first_look = Clock::now();
-    if (timeout_ && Clock::now() - first_look > *timeout_) {
+    if (channel_.is_overdue(first_look)) {
       throw Failure("an operation of " + std::to_string(step_.size) + " bytes timed out");
     }
   }

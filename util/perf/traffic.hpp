@@ -1,17 +1,12 @@
 // The traffic patterns that weft-perf times, from both sides.
 #pragma once
 
-#include <chrono>
-#include <optional>
 #include <vector>
 
 #include "channel.hpp"
 #include "transport.hpp"
 
 namespace weft::perf {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
 
 enum class Pattern : uint8_t {
   kOneAtATime,  // A ping-pong, or one one-sided operation after another. Each round is timed.
@@ -35,7 +30,7 @@ struct Timing {
 /// Runs one step, on either side.
 class Traffic {
  public:
-  Traffic(Transport& transport, Channel& channel, const Step& step, std::optional<Seconds> timeout);
+  Traffic(Transport& transport, Channel& channel, const Step& step);
 
   Timing lead();
   void follow();
@@ -68,7 +63,6 @@ class Traffic {
   Transport& transport_;
   Channel& channel_;
   const Step step_;
-  const std::optional<Seconds> timeout_;
   const Operation operation_;
   const bool check_;
   // With two windows in flight the link never idles. Checking needs a window to itself.
