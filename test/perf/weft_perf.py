@@ -74,7 +74,7 @@ class Arguments(Case):
             "--operation=1": "--operation",
             "--format=xml": "table|csv|json",
             "--window=0": "--window",
-            "--window=257": "--window",
+            "--window=129": "--window",
             "--time=nan": "--time",
             "--iterations=0": "--iterations",
             "--iterations=5 --time=1": "excludes",
@@ -155,6 +155,12 @@ class Traffic(Case):
 
     def test_another_provider_runs_although_weft_is_selected(self) -> None:
         self.assert_carries("verbs", ("message",), "--endpoint=msg")
+
+    def test_the_largest_window_fits_every_provider(self) -> None:
+        options = ("-o", "message", "-s", "8", "-m", "throughput", "-w", "128", "-n", "512")
+        for endpoint, providers in (("msg", "raw,weft,verbs"), ("rdm", f"weft,{RXM}")):
+            rows = self.rows("-e", endpoint, "-p", providers, "--registered", *options)
+            self.assertEqual([row["provider"] for row in rows], providers.split(","))
 
     def test_a_timed_run_ends(self) -> None:
         self.assertEqual(len(self.rows("--provider=raw", "--sizes=8", "--time=0.01")), 1)

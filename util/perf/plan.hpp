@@ -15,7 +15,7 @@
 namespace weft::perf {
 
 inline constexpr size_t kLargestSize = size_t{1} << 30;
-inline constexpr size_t kLargestWindow = 256;         // Two windows must fit any provider's queues.
+inline constexpr size_t kLargestWindow = 128;         // Two windows must fit any provider's queues.
 inline constexpr std::string_view kRawVerbs = "raw";  // In place of a provider's name.
 
 enum class Operation : uint8_t { kMessage, kTagged, kWrite, kRead, kAtomic };
