@@ -11,6 +11,7 @@ import unittest
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 PROGRAM = "util/perf/weft-perf"
 OPERATIONS = ("message", "tagged", "write", "read", "atomic")
@@ -155,6 +156,10 @@ class Traffic(Case):
 
     def test_another_provider_runs_although_weft_is_selected(self) -> None:
         self.assert_carries("verbs", ("message",), "--endpoint=msg")
+
+    def test_rxm_runs_untuned_on_a_device_with_small_completion_queues(self) -> None:
+        with mock.patch.dict(os.environ, WEFT_SOFTNIC_MAX_CQE="32767"):  # As Soft-RoCE.
+            self.assert_carries(RXM, ("tagged",))
 
     def test_the_largest_window_fits_every_provider(self) -> None:
         options = ("-o", "message", "-s", "8", "-m", "throughput", "-w", "128", "-n", "512")

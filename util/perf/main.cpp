@@ -81,6 +81,8 @@ int run_local_pair(const Options& options) {
 int run(const Options& options) {
   // The options have named the providers, and this setting would hide all but one of them.
   unsetenv("FI_PROVIDER");
+  // rxm sizes its CQ for this many peers, and by default asks for more than some devices have.
+  setenv("FI_UNIVERSE_SIZE", "16", 0);
   if (options.listen) return follow(options, Channel::accept(*options.listen, options.port));
   if (options.connect) return lead(options, Channel::connect(*options.connect, options.port));
   return run_local_pair(options);
