@@ -3,8 +3,6 @@
 # shellcheck disable=SC2317 # check calls the functions.
 # shellcheck source=test/tools/weft-info-checks.sh
 source "$WEFT_SOURCE/test/tools/weft-info-checks.sh"
-# So that an ordinary user's own limit is no error.
-export FI_WEFT_RECEIVE_QUEUE=4
 
 lists_the_port() {
   "$info" >"$scratch/report" && grep -qE '^  state +active$' "$scratch/report" &&
@@ -41,8 +39,12 @@ unprivileged=()
 ((EUID != 0)) || unprivileged=(setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock)
 check "diagnoses a lock limit too low for an endpoint" diagnoses 1 error 'limited to 16 KiB' \
   'ulimit -l' prlimit --memlock=16384 "${unprivileged[@]}"
-check "warns of a lock limit too low for the cache" diagnoses 0 warning 'limited to 64 KiB' \
+check "the least lock limit grows with the buffer size" diagnoses 1 error 'more than 64 KiB' \
+  'ulimit -l' env FI_WEFT_BUFFER_SIZE=16k prlimit --memlock=65536 "${unprivileged[@]}"
+check "warns of a lock limit that shrinks an endpoint" diagnoses 0 warning '64 KiB.*fewer buffers' \
   'ulimit -l' prlimit --memlock=65536 "${unprivileged[@]}"
+check "warns of a lock limit too low for the cache" diagnoses 0 warning 'limited to 64 KiB: large' \
+  'ulimit -l' env FI_WEFT_RECEIVE_QUEUE=4 prlimit --memlock=65536 "${unprivileged[@]}"
 check "warns that userfaultfd is forbidden" \
   diagnoses 0 warning 'userfaultfd is unavailable' seccomp test/tools/without-userfaultfd
 

@@ -25,6 +25,9 @@ using std::string;
 using verbs::Port;
 
 constexpr uint32_t kApiVersion = FI_VERSION(1, 17);
+// Under a low lock limit the engine shrinks to two buffers each way, each with room for headers.
+constexpr size_t kFewestBuffers = 4;
+constexpr size_t kFrameOverhead = 64;
 
 /// The last components of the paths that match.
 std::vector<string> names_matching(const char* pattern) {
@@ -160,18 +163,26 @@ void check_ports(std::span<const Port> ports, const Settings& settings, Findings
 Finding judge_lock_limit(const Settings& settings) {
   const std::optional<size_t> limit = lock_limit();
   if (!limit) return {"lock_limit", kOk, "locked memory is unlimited"};
-  const size_t receive_buffers = settings.receive_queue * settings.buffer_size;
+  const size_t frame = settings.buffer_size + kFrameOverhead;
+  const size_t least = kFewestBuffers * frame;
+  const size_t send_buffers = std::max<size_t>(settings.receive_queue / 2, 2);
+  const size_t wanted = (settings.receive_queue + send_buffers) * frame;
   const string text = "locked memory is limited to " + std::to_string(*limit >> 10) + " KiB";
   const string mend =
       "Run `ulimit -l unlimited`. To allow that, put `* - memlock unlimited` in "
       "/etc/security/limits.conf, or LimitMEMLOCK=infinity in the unit that starts the job.";
-  if (*limit <= receive_buffers) {
+  if (*limit < least) {
     return {"lock_limit", kError,
-            text + ", and an endpoint needs more than " + std::to_string(receive_buffers >> 10) +
-                " KiB",
+            text + ", and an endpoint needs more than " + std::to_string(least >> 10) + " KiB",
             mend};
   }
-  if (*limit < receive_buffers + settings.cache_size) {
+  if (*limit < wanted) {
+    return {"lock_limit", kWarning,
+            text + ": an endpoint will have fewer buffers, large messages will be copied, and " +
+                "large RMA windows will fail",
+            mend};
+  }
+  if (*limit < wanted + settings.cache_size) {
     return {"lock_limit", kWarning,
             text + ": large messages will be copied, and large RMA windows will fail", mend};
   }
