@@ -41,6 +41,29 @@ warns_without_an_address() {
   fresh FI_WEFT_IFACE=absent0 "$weft_run" true 2>&1 | grep 'no active RDMA port has an IP address'
 }
 
+# Makes a copy of weft-run that sees a made-up sysfs, in which the address of ethN or ibN is 192.0.2.N.
+make_up_devices() {
+  local class=$scratch/class port
+  mkdir -p "$scratch/bin" "$class/infiniband_verbs/uverbs0" \
+    "$class"/infiniband/{mlx4_0/{ports/{1,2},device/net/ib{1,2}},mlx5_0/ports/1/gid_attrs/ndevs}
+  for port in "$class"/infiniband/*/ports/*; do echo '4: ACTIVE' >"$port/state"; done
+  echo 0 >"$class/infiniband/mlx4_0/device/net/ib1/dev_port"
+  echo 1 >"$class/infiniband/mlx4_0/device/net/ib2/dev_port"
+  echo eth3 >"$class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/0"
+  printf '#!/bin/bash\necho "1: $6 inet 192.0.2.${6: -1}/24"\n' >"$scratch/bin/ip"
+  sed "s|/sys/class|$class|g" "$weft_run" >"$scratch/bin/weft-run"
+  chmod +x "$scratch"/bin/*
+}
+
+# selects ADDRESS LIST...: each LIST, as FI_WEFT_IFACE, selects ADDRESS among the made-up devices.
+selects() {
+  local list
+  for list in "${@:2}"; do
+    equal "$list: $1" "$list: $(fresh PATH="$scratch/bin:$PATH" FI_WEFT_IFACE="$list" \
+      "$scratch/bin/weft-run" printenv WEFT_ADDRESS)" || return
+  done
+}
+
 check "arguments stay text" keeps_arguments
 check "the exit status is the command's" exits_with 42 "$weft_run" sh -c 'exit 42'
 check "the command keeps the process, and so gets its signals" becomes_the_command
@@ -54,6 +77,13 @@ check "Open MPI's refusal of root is left alone" \
 check "an unknown option is refused" refuses 'unknown option --fast' --fast true
 check "a missing provider name is refused" refuses 'needs a name' --provider
 check "an empty command line is refused" refuses 'no command' --soft
+make_up_devices
+check "an empty FI_WEFT_IFACE admits every port" selects 192.0.2.1 '' ' , '
+check "FI_WEFT_IFACE names interfaces, devices or ports, in any case" \
+  selects 192.0.2.3 eth3 ETH3 mlx5_0 MLX5_0:1
+check "a port's name selects that port's interface" selects 192.0.2.2 mlx4_0:2
+check "commas or spaces separate the names" selects 192.0.2.2 ib9,ib2 'ib9 ib2' $' ib9,\tib2 '
+check "only a whole name matches" selects '' ib mlx5 mlx5_0:2 '*'
 if [[ $WEFT_DEVICE != softnic ]]; then
   check "a real device is used without a word, and its address found" finds_the_device
   check "a device without a usable address is reported" warns_without_an_address
