@@ -73,6 +73,16 @@ class Counts(unittest.TestCase):
         found = verdicts_of(counts_page.targets(costs(), verbs))
         self.assertEqual(found, ["met", "missed", "met", *["not measured"] * 5])
 
+    def test_an_MPI_loop_is_judged_by_own_code_and_shows_all_code_too(self) -> None:
+        costs = [
+            (("weft", loop, 1, 1), asdict(loops.Cost(own, 0, device, 0, 0, 0, 0, 0)))
+            for loop, own, device in (("plain", 100, 100), ("mpich", 150, 250))
+        ]
+        on = counts_page.Counts({"device": "softnic", "costs": costs, "pinned": []})
+        rows = {target.measure: target.cells()[2:] for target in counts_page.targets(on, on)}
+        row = rows["MPICH's calls, own code, on softnic"]
+        self.assertEqual(row, ("1.50 times (all code: 2.00)", "met"))
+
 
 class Times(unittest.TestCase):
     def test_latency_and_rate_are_judged_against_the_faster_rxm(self) -> None:

@@ -34,7 +34,9 @@ def targets(softnic: Counts, verbs: Counts) -> Iterator[Target]:
         return f"{weft:,.0f} against {ucx:,.0f}", weft < ucx
 
     def beside_plain(loop: str, limit: float) -> tuple[str, bool]:
-        return at_most(verbs.of(WEFT, loop).own / verbs.of(WEFT).own, limit, "{:.2f} times")
+        mpi, plain = verbs.of(WEFT, loop), verbs.of(WEFT)
+        figure, met = at_most(mpi.own / plain.own, limit, "{:.2f} times")
+        return f"{figure} (all code: {mpi.total / plain.total:.2f})", met
 
     def matching() -> tuple[str, bool]:
         def growth(loop: str) -> float:
@@ -61,7 +63,7 @@ def targets(softnic: Counts, verbs: Counts) -> Iterator[Target]:
     yield Target(f"All user-space code, {on}", "fewer than UCX", below_ucx)
     for mpi, loop, limit in (("Open MPI", "open-mpi", 1.25), ("MPICH", "mpich", 1.75)):
         goal = f"{limit} times the plain loop"
-        yield Target(f"{mpi}'s calls, {on}", goal, partial(beside_plain, loop, limit))
+        yield Target(f"{mpi}'s calls, own code, {on}", goal, partial(beside_plain, loop, limit))
     yield Target(f"Matching among {DEEP:,}, on softnic", "1.5 times depth one", matching)
     yield Target(f"Empty read, 1 and {MANY_PEERS:,} peers, on softnic", "at most 50", empty_read)
     yield Target(f"Direct MSG send and receive, {on}", "half of upstream `verbs`", direct)
