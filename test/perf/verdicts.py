@@ -1,13 +1,18 @@
 """The benchmark's arithmetic and verdicts, on made-up figures."""
 
+import contextlib
+import io
 import itertools
+import os
+import shutil
 import tempfile
 import unittest
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from weftbench import callgrind, counts_page, loops, page, times_page
+from weftbench import callgrind, counts_page, loops, page, stacks, times_page
 from weftbench.process import Failure, output_of
 from weftbench.schedule import Schedule
 
@@ -111,6 +116,18 @@ class Scheduling(unittest.TestCase):
         schedule = Schedule({"a": lambda: output_of(["false"]), "b": lambda: "ran"}, lambda: 1)
         self.assertEqual(schedule.run(2, seconds=600).results, {"b": ["ran", "ran"]})
         self.assertEqual(list(schedule.failures), ["a"])
+
+
+class Stacks(unittest.TestCase):
+    def test_without_micromamba_its_stacks_are_reported_as_not_measured(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for tool in ("dirname", "realpath"):
+                Path(folder, tool).symlink_to(str(shutil.which(tool)))
+            with mock.patch.dict(os.environ, PATH=folder, WEFT_CACHE=folder):
+                with contextlib.redirect_stderr(io.StringIO()) as said:
+                    found = list(filter(stacks.is_available, stacks.RXM))
+        self.assertEqual([stack.name for stack in found], ["rxm 1.17"])
+        self.assertIn("rxm 2.6 is not measured: micromamba is needed", said.getvalue())
 
 
 class Page(unittest.TestCase):

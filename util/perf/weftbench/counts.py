@@ -46,15 +46,16 @@ def _cost(build: Path, stack: Stack, loop: loops.Loop) -> loops.Cost:
 def _measure_here(build: Path) -> dict[str, Any]:
     device = os.environ["WEFT_DEVICE"]
     figures: dict[str, Any] = {"device": device, "costs": [], "pinned": [], "failures": []}
+    rows = [row for row in _rows(device) if stacks.is_available(row[0])]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        runs = [(*row, pool.submit(_cost, build, *row)) for row in _rows(device)]
+        runs = [(*row, pool.submit(_cost, build, *row)) for row in rows]
     for stack, loop, run in runs:
         try:
             key = [stack.name, loop.name, loop.depth, loop.peers]
             figures["costs"].append([key, asdict(run.result())])
         except Failure as failure:
             figures["failures"].append(f"{stack.name}, {loop.name}, on {device}: {failure}")
-    for stack in (WEFT, *RXM) if device == "softnic" else (WEFT,):
+    for stack in filter(stacks.is_available, (WEFT, *RXM) if device == "softnic" else (WEFT,)):
         # With 64 endpoints in one process, rxm stalls on softnic.
         for peers in PINNED_PEERS if stack == WEFT else PINNED_PEERS[:2]:
             try:
@@ -70,8 +71,8 @@ def measure(build: Path) -> dict[str, Any]:
     run = build / "util/run/weft-run"
     here = ("env", f"PYTHONPATH={Path(__file__).parents[1]}", sys.executable, "-B", "-m", __name__)
     guest = () if stacks.has_rdma_device() else (stacks.SOURCE / "test/vm/run", "--timeout", 1800)
-    for stack in (WEFT_ON_NEW, UCX):
-        stack.environment()  # Installs what is missing, which a guest can't do.
+    for stack in (WEFT_ON_NEW, UCX, *RXM, *VERBS):
+        stacks.is_available(stack)  # Installs what is missing, which a guest can't do.
     figures: dict[str, Any] = {"failures": []}
     for name, launcher in (("softnic", (run, "--soft")), ("verbs", (*guest, run))):
         print(f"bench: counting instructions on {name}", file=sys.stderr)

@@ -5,9 +5,15 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 
+SKIP_STATUS = 77
+
 
 class Failure(Exception):
     """A measurement that couldn't be made. The message says why."""
+
+
+class Skipped(Failure):
+    """The command lacks something that it needs, and said so with automake's status for that."""
 
 
 def output_of(
@@ -34,6 +40,8 @@ def output_of(
     finally:
         if process.poll() is None:
             _end(process)
+    if process.returncode == SKIP_STATUS:
+        raise Skipped(errors.strip())
     if process.returncode != 0:
         raise Failure(f"{shlex.join(words)} ended with status {process.returncode}:\n{errors}")
     return output

@@ -1,10 +1,12 @@
 """The software stacks that are compared, and how each is selected."""
 
+import functools
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .process import output_of
+from .process import Skipped, output_of
 
 SOURCE = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("WEFT_BUILD", "."))
@@ -33,6 +35,17 @@ WEFT_ON_NEW = Stack("weft, libfabric 2.6", "weft", "libfabric")
 RXM = (Stack("rxm 1.17", "verbs;ofi_rxm"), Stack("rxm 2.6", "verbs;ofi_rxm", "libfabric"))
 VERBS = (Stack("verbs 1.17", "verbs"), Stack("verbs 2.6", "verbs", "libfabric"))
 UCX = Stack("UCX 1.22", "ucx", "ucx")
+
+
+@functools.cache
+def is_available(stack: Stack) -> bool:
+    """Installs the stack if it can, and otherwise says once why it is left out."""
+    try:
+        stack.environment()
+    except Skipped as reason:
+        print(f"bench: {stack.name} is not measured: {reason}", file=sys.stderr)
+        return False
+    return True
 
 
 def settings_for(provider: str) -> dict[str, str]:

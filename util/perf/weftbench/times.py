@@ -136,10 +136,12 @@ def measure(build: Path, effort: Effort) -> dict[str, Any]:
     if len(cpus) < 2:
         raise Failure("timing needs two CPUs")
     bench = Bench(build, effort, f"{cpus[0]},{cpus[1]}")
-    schedule = Schedule(
-        {(name, stack.name): partial(_listed, run) for name, stack, run in bench.turns()},
-        bench.probe,
-    )
+    turns = {
+        (name, stack.name): partial(_listed, run)
+        for name, stack, run in bench.turns()
+        if stacks.is_available(stack)
+    }
+    schedule = Schedule(turns, bench.probe)
     busy = busy_share()
     print(f"bench: timing, for up to about {effort.seconds:g} s", file=sys.stderr)
     kept = schedule.run(effort.repeats, effort.seconds, _show_turn)
