@@ -49,10 +49,10 @@ def is_available(stack: Stack) -> bool:
 
 
 def settings_for(provider: str) -> dict[str, str]:
-    """Selects a provider, with the settings without which it doesn't run on a software device."""
+    """Selects a provider, alike for counts and times. docs/performance.md lists these."""
     if provider == "ucx":
-        gid = {"UCX_IB_GID_INDEX": "1"} if os.environ.get("WEFT_DEVICE") == "soft-roce" else {}
-        return {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_MEM_EVENTS": "n", **gid}
+        gid = {"UCX_IB_GID_INDEX": "1"} if _is_soft_roce() else {}
+        return {"UCX_TLS": "rc", **gid}  # The device's best RC transport, and no shared memory.
     settings = {"FI_PROVIDER": provider.partition(";")[0]}
     if provider.endswith("ofi_rxm"):
         settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.
@@ -61,3 +61,11 @@ def settings_for(provider: str) -> dict[str, str]:
 
 def has_rdma_device() -> bool:
     return any(Path("/sys/class/infiniband_verbs").glob("uverbs*"))
+
+
+def _is_soft_roce() -> bool:
+    """As weft-run tells it, which the timing stage doesn't itself run under."""
+    if device := os.environ.get("WEFT_DEVICE"):
+        return device == "soft-roce"
+    devices = Path("/sys/class/infiniband").glob("*")
+    return any(path.resolve().is_relative_to("/sys/devices/virtual") for path in devices)
