@@ -333,6 +333,33 @@ static void counters_count_only_when_asked(void** state) {
   assert_memory_equal(&actual, &expected, sizeof expected);
 }
 
+/* Uses receives of an SRQ whose CQ holds two completions, and destroys that CQ unpolled. */
+static void expect_a_whole_srq_after(struct rig* rig, int receives) {
+  rig->shared_receives = true;
+  rig->cq_size = 2;
+  connect_rig(rig);
+  for (int id = 0; id < receives; ++id) {
+    post_receive(&rig->b, id, 0, 8);
+    post(&rig->a, request(IBV_WR_RDMA_WRITE_WITH_IMM, id, NULL, NULL));
+    expect(&rig->a, id, IBV_WC_SUCCESS);
+  }
+  drop_id(&rig->b);
+  assert_ok(ibv_destroy_cq(rig->b.cq));
+  rig->b.cq = NULL;
+  for (int id = 0; id < DEPTH; ++id) post_receive(&rig->b, id, 0, 8);
+  assert_int_equal(try_receive(&rig->b, DEPTH, NULL, 0), ENOMEM);
+}
+
+static void a_destroyed_cq_gives_an_srq_its_slots_back(void** state) {
+  need_softnic("Soft-RoCE rounds the sizes of queues up");
+  expect_a_whole_srq_after(*state, 2);
+}
+
+static void an_overrun_costs_an_srq_no_slot(void** state) {
+  need_softnic("Soft-RoCE rounds the sizes of queues up");
+  expect_a_whole_srq_after(*state, 3);
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(the_chosen_calls_fail_and_no_others),
@@ -355,6 +382,8 @@ int main(int argc, char** argv) {
       TEST(locked_memory_is_capped_in_whole_pages),
       CONNECTED_TEST(shrunken_limits_are_reported_and_enforced),
       CONNECTED_TEST(counters_count_only_when_asked),
+      TEST(a_destroyed_cq_gives_an_srq_its_slots_back),
+      TEST(an_overrun_costs_an_srq_no_slot),
   };
   return RUN_TESTS(tests, argc, argv);
 }

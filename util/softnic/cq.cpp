@@ -15,14 +15,17 @@ namespace {
 
 constexpr unsigned kPollsBeforeYield = 128;  // Some microseconds: longer than a round trip.
 
+[[gnu::always_inline]] inline void free_slots(Arena& arena, const Completion& record) {
+  if (record.queue == 0) return;
+  auto& queue = arena.at<WorkQueue>(record.queue);
+  // The request was posted before it completed. If the completion came by way of another
+  // process, only this load shows that to ThreadSanitizer.
+  queue.posted.load(std::memory_order_acquire);
+  queue.retired.fetch_add(record.slots, std::memory_order_release);
+}
+
 void hand_over(Arena& arena, const Completion& record, const iovec* targets, ibv_wc& wc) {
-  if (record.queue != 0) {
-    auto& queue = arena.at<WorkQueue>(record.queue);
-    // The request was posted before it completed. If the completion came by way of another
-    // process, only this load shows that to ThreadSanitizer.
-    queue.posted.load(std::memory_order_acquire);
-    queue.retired.fetch_add(record.slots, std::memory_order_release);
-  }
+  free_slots(arena, record);
   wc = record.wc;
   const auto* bytes = reinterpret_cast<const std::byte*>(targets + record.target_count);
   for (const iovec& target : std::span(targets, record.target_count)) {
@@ -178,6 +181,9 @@ SOFTNIC_EXPORT int ibv_destroy_cq(ibv_cq* base) {
     {
       std::unique_lock control_lock(control());
       require(cq->users == 0, EBUSY);
+      // An SRQ outlives the CQ, and nobody will poll for these slots now.
+      for_each_record(cq->arena, cq->shared,
+                      [&](const Completion& record, iovec*) { free_slots(cq->arena, record); });
       std::unique_lock<std::mutex> lock(leaf());
       cq->device.cqs.erase(cq->header.offset());
       control_lock.unlock();

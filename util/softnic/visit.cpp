@@ -30,6 +30,7 @@ void Visit::complete_receive(const SharedQp& qp, ibv_wc wc, bool solicited) {
   Completion* record = reserve(cq);
   if (record == nullptr) {
     ++queue.consumed;
+    queue.retired.fetch_add(1, std::memory_order_release);  // No completion will free it.
     return;
   }
   wc.wr_id = queue.next()->wr_id;
