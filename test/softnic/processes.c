@@ -444,6 +444,46 @@ static void a_thousand_connections_fit_in_1024_descriptors(void** state) {
   assert_ok(status_of(spawn(rig, connect_a_thousand_times)));
 }
 
+/* Leaves a message staged for `b`, in a thread to which the kernel then denies its copies. */
+static void stage_and_deny_access(struct rig* rig) {
+  connect_rig(rig);
+  fill(rig->a.buffer, 8, 1);
+  post_receive(&rig->b, 1, 0, 8);
+  post_send(&rig->a, 2, 8);
+  expect(&rig->a, 2, IBV_WC_SUCCESS);
+  struct sock_filter no_writes[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  };
+  assert_ok(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+  assert_ok(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, no_writes}));
+}
+
+static void write_over_a_staged_message(struct rig* rig) {
+  stage_and_deny_access(rig);
+  struct ibv_sge sge = slice(&rig->a, 8, 8);
+  post(&rig->a, request(IBV_WR_RDMA_WRITE, 3, &sge, &rig->b));
+  expect(&rig->a, 3, IBV_WC_REM_OP_ERR);
+  expect(&rig->b, 1, IBV_WC_SUCCESS);
+  assert_filled(rig->b.buffer, 8, 1);
+}
+
+static void deregister_under_a_staged_message(struct rig* rig) {
+  stage_and_deny_access(rig);
+  assert_ok(ibv_dereg_mr(rig->b.mr));
+  assert_filled(rig->b.buffer, 8, 1);
+  memset(rig->b.buffer, 0, 8);
+  expect(&rig->b, 1, IBV_WC_SUCCESS);
+  assert_zero(rig->b.buffer, 8);
+}
+
+static void denied_access_to_memory_loses_no_staged_message(void** state) {
+  assert_ok(status_of(spawn(*state, write_over_a_staged_message)));
+  assert_ok(status_of(spawn(*state, deregister_under_a_staged_message)));
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(a_stopped_process_still_receives_and_serves_its_memory),
@@ -459,6 +499,7 @@ int main(int argc, char** argv) {
       TEST(jobs_share_ports_unless_their_fabrics_differ),
       TEST(sending_and_polling_make_no_system_call),
       TEST(a_thousand_connections_fit_in_1024_descriptors),
+      TEST(denied_access_to_memory_loses_no_staged_message),
   };
   return RUN_TESTS(tests, argc, argv);
 }

@@ -24,9 +24,7 @@ constexpr unsigned kPollsBeforeYield = 128;  // Some microseconds: longer than a
   queue.retired.fetch_add(record.slots, std::memory_order_release);
 }
 
-void hand_over(Arena& arena, const Completion& record, const iovec* targets, ibv_wc& wc) {
-  free_slots(arena, record);
-  wc = record.wc;
+[[gnu::always_inline]] inline void unstage(const Completion& record, const iovec* targets) {
   const auto* bytes = reinterpret_cast<const std::byte*>(targets + record.target_count);
   for (const iovec& target : std::span(targets, record.target_count)) {
     std::memcpy(target.iov_base, bytes, target.iov_len);
@@ -43,7 +41,10 @@ void hand_over(Arena& arena, const Completion& record, const iovec* targets, ibv
   const int taken = std::min(ready, capacity);
   for (int i = 0; i < taken; ++i) {
     Completion& record = cq.arena.record(shared, head);
-    hand_over(cq.arena, record, shared.targets(head), completions[i]);
+    iovec* targets = shared.targets(head);
+    free_slots(cq.arena, record);
+    completions[i] = record.wc;
+    unstage(record, targets);
     head = head.after(record);
   }
   shared.head.store(head, std::memory_order_release);
@@ -133,6 +134,8 @@ void Cq::announce() {
 void Cq::settle(Offset queue) {
   for_each_record(arena, shared, [&](Completion& record, iovec* targets) {
     land(this_process, record, targets);
+    unstage(record, targets);  // What the kernel refused can't wait: the buffer may soon be freed.
+    record.target_count = 0;
     if (record.queue == queue) record.queue = 0;
   });
 }

@@ -60,8 +60,8 @@ void land(pid_t owner, Completion& record, iovec* targets) {
   if (record.target_count == 0) return;
   // By the kernel even within one process: the program may have unmapped the buffer already.
   const iovec message{targets + record.target_count, record.wc.byte_len};
-  process_vm_writev(owner, &message, 1, targets, record.target_count, 0);
-  record.target_count = 0;
+  const ssize_t moved = process_vm_writev(owner, &message, 1, targets, record.target_count, 0);
+  if (moved >= 0 || errno == EFAULT) record.target_count = 0;
 }
 
 }  // namespace softnic

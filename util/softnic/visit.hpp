@@ -150,6 +150,7 @@ void for_each_record(Arena& arena, SharedCq& cq, const Action& action) {
 }
 
 /// Copies a record's message to its receive buffer in `owner` now, rather than when it is polled.
+/// If the kernel denies access to `owner`, the message stays staged.
 void land(pid_t owner, Completion& record, iovec* targets);
 
 }  // namespace softnic
