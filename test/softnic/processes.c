@@ -484,6 +484,32 @@ static void denied_access_to_memory_loses_no_staged_message(void** state) {
   assert_ok(status_of(spawn(*state, deregister_under_a_staged_message)));
 }
 
+static void offer_a_queue_pair_and_stop(struct rig* rig) {
+  assert_ok(rdma_create_id(rig->a.events, &rig->a.id, NULL, RDMA_PS_UDP));
+  ((struct sockaddr_in*)&rig->address)->sin_port = 0;
+  assert_ok(rdma_bind_addr(rig->a.id, (struct sockaddr*)&rig->address));
+  equip(rig, &rig->a);
+  tell(&rig->a.id->qp->qp_num, sizeof(uint32_t));
+  raise(SIGSTOP);
+}
+
+static void datagrams_to_a_stopped_stranger_do_not_block_the_queue(void** state) {
+  struct rig* rig = *state;
+  rig->port_space = RDMA_PS_UDP;
+  connect_rig(rig);
+  const struct child child = spawn(rig, offer_a_queue_pair_and_stop);
+  hear(child, &rig->a.remote_qp, sizeof rig->a.remote_qp);
+  assert_int_equal(waitpid(child.pid, NULL, WUNTRACED), child.pid);
+  for (int id = 0; id < DEPTH - 1; ++id) post_send(&rig->a, id, 8);
+  rig->a.remote_qp = rig->b.id->qp->qp_num;
+  post_receive(&rig->b, 1, 0, HEADER + 8);
+  post_send(&rig->a, DEPTH - 1, 8);
+  expect(&rig->b, 1, IBV_WC_SUCCESS);
+  for (int id = 0; id < DEPTH; ++id) expect(&rig->a, id, IBV_WC_SUCCESS);
+  strike(child);
+  reap(child);
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(a_stopped_process_still_receives_and_serves_its_memory),
@@ -500,6 +526,7 @@ int main(int argc, char** argv) {
       TEST(sending_and_polling_make_no_system_call),
       TEST(a_thousand_connections_fit_in_1024_descriptors),
       TEST(denied_access_to_memory_loses_no_staged_message),
+      TEST(datagrams_to_a_stopped_stranger_do_not_block_the_queue),
   };
   return RUN_TESTS(tests, argc, argv);
 }

@@ -11,7 +11,6 @@ namespace softnic {
 namespace {
 
 constexpr int kMulticastUsers = 256;
-constexpr std::chrono::seconds kMeetingTime{2};  // Only a stopped process takes this long.
 
 int64_t ah_count = 0;  // Under control().
 
@@ -47,7 +46,7 @@ void meet_multicast_users() {
     device.multicast_name = std::move(name);
   }
   std::unique_lock<std::mutex> lock(leaf());
-  leaf().acknowledged.wait_for(lock, kMeetingTime, [&] {
+  leaf().acknowledged.wait_for(lock, std::chrono::microseconds(kMeetingTime), [&] {
     return std::ranges::all_of(users, [](auto& user) { return user->dead || user->arena; });
   });
 }

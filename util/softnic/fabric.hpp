@@ -15,9 +15,13 @@
 
 namespace softnic {
 
+/// How long datagrams wait for a new peer's hello. Only a stopped process takes this long.
+inline constexpr Microseconds kMeetingTime = 2000 * kMillisecond;
+
 /// A process, perhaps this one.
 struct Peer {
   pid_t pid = 0;
+  Microseconds found_at = now();
   std::atomic<Arena*> arena = nullptr;  // Null until its hello arrives.
   Relaxed<bool> dead;
 

@@ -278,7 +278,8 @@ ibv_wc_status Qp::attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packe
   }
   Arena* remote = peer_->arena;
   if (peer_->dead) return IBV_WC_SUCCESS;
-  if (remote == nullptr) return kLinking;
+  // The rest of the queue waits behind this one, whatever their destinations.
+  if (remote == nullptr) return now() - peer_->found_at < kMeetingTime ? kLinking : IBV_WC_SUCCESS;
   Visit visit(device_, *peer_, *remote);
   offer(visit, destination);
   return IBV_WC_SUCCESS;
