@@ -360,6 +360,24 @@ static void an_overrun_costs_an_srq_no_slot(void** state) {
   expect_a_whole_srq_after(*state, 3);
 }
 
+static void accepting_a_datagram_request_synchronously_releases_the_listener(void** state) {
+  struct rig* rig = *state;
+  rig->port_space = RDMA_PS_UDP;
+  struct rdma_cm_id* listener = NULL;
+  assert_ok(rdma_create_id(NULL, &listener, NULL, RDMA_PS_UDP));
+  assert_ok(rdma_bind_addr(listener, (struct sockaddr*)&rig->address));
+  assert_ok(rdma_listen(listener, 0));
+  rig->address = listener->route.addr.src_storage;
+  find_route(rig);
+  assert_ok(rdma_connect(rig->a.id, &rig->parameters));
+  assert_ok(rdma_get_request(listener, &rig->b.id));
+  equip(rig, &rig->b);
+  assert_ok(rdma_accept(rig->b.id, &rig->parameters));
+  expect_event(rig->a.events, RDMA_CM_EVENT_ESTABLISHED);
+  assert_null(rig->b.id->event);
+  rdma_destroy_ep(listener);
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(the_chosen_calls_fail_and_no_others),
@@ -384,6 +402,7 @@ int main(int argc, char** argv) {
       CONNECTED_TEST(counters_count_only_when_asked),
       TEST(a_destroyed_cq_gives_an_srq_its_slots_back),
       TEST(an_overrun_costs_an_srq_no_slot),
+      TEST(accepting_a_datagram_request_synchronously_releases_the_listener),
   };
   return RUN_TESTS(tests, argc, argv);
 }

@@ -245,10 +245,15 @@ SOFTNIC_EXPORT int rdma_connect(rdma_cm_id* id, rdma_conn_param* parameters) {
 }
 
 SOFTNIC_EXPORT int rdma_accept(rdma_cm_id* id, rdma_conn_param* parameters) {
-  return id_call(__func__, id, [&](Id& self) {
+  const bool datagram = id->ps == RDMA_PS_UDP;
+  bool holds_request = false;
+  const int result = id_call(__func__, id, [&](Id& self) {
     self.accept(parameters);
-    return id->ps == RDMA_PS_TCP;
+    holds_request = datagram && self.synchronous();  // No later event will take its place.
+    return !datagram;
   });
+  if (holds_request) drop_event(id);
+  return result;
 }
 
 SOFTNIC_EXPORT int rdma_reject(rdma_cm_id* id, const void* data, uint8_t size) {
