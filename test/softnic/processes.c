@@ -510,6 +510,49 @@ static void datagrams_to_a_stopped_stranger_do_not_block_the_queue(void** state)
   reap(child);
 }
 
+static void arm_and_stop(struct rig* rig) {
+  start_listening(rig);
+  tell(&rig->address, sizeof rig->address);
+  answer(rig);
+  assert_ok(ibv_req_notify_cq(rig->b.cq, 0));
+  for (int id = 1; id <= 3; ++id) post_receive(&rig->b, id, 0, 8);
+  raise(SIGSTOP);
+  await_readable(rig->b.channel->fd);
+  expect(&rig->b, 1, IBV_WC_SUCCESS);
+  expect(&rig->b, 2, IBV_WC_LOC_LEN_ERR);
+  expect(&rig->b, 3, IBV_WC_WR_FLUSH_ERR);
+}
+
+static void fill_the_socket_then_send_and_exit(struct rig* rig) {
+  call(rig);
+  raise(SIGSTOP); /* Until the receiver has stopped. */
+  for (int i = 0; i < 1000; ++i) {
+    struct rdma_cm_id* id = NULL;
+    assert_ok(rdma_create_id(rig->a.events, &id, NULL, RDMA_PS_TCP));
+    assert_ok(rdma_resolve_addr(id, NULL, (struct sockaddr*)&rig->address, 0));
+    assert_ok(rdma_resolve_route(id, 0));
+    assert_ok(rdma_connect(id, &rig->parameters));
+  }
+  post_send(&rig->a, 1, 8);
+  post_send(&rig->a, 2, 9);
+  expect(&rig->a, 1, IBV_WC_SUCCESS);
+  expect(&rig->a, 2, IBV_WC_REM_INV_REQ_ERR);
+  exit(0);
+}
+
+static void a_senders_exit_loses_neither_a_wake_up_nor_a_flush(void** state) {
+  struct rig* rig = *state;
+  const struct child receiver = spawn(rig, arm_and_stop);
+  hear(receiver, &rig->address, sizeof rig->address);
+  const struct child sender = spawn(rig, fill_the_socket_then_send_and_exit);
+  assert_int_equal(waitpid(receiver.pid, NULL, WUNTRACED), receiver.pid);
+  assert_int_equal(waitpid(sender.pid, NULL, WUNTRACED), sender.pid);
+  kill(sender.pid, SIGCONT);
+  assert_ok(status_of(sender));
+  kill(receiver.pid, SIGCONT);
+  assert_ok(status_of(receiver));
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(a_stopped_process_still_receives_and_serves_its_memory),
@@ -527,6 +570,7 @@ int main(int argc, char** argv) {
       TEST(a_thousand_connections_fit_in_1024_descriptors),
       TEST(denied_access_to_memory_loses_no_staged_message),
       TEST(datagrams_to_a_stopped_stranger_do_not_block_the_queue),
+      TEST(a_senders_exit_loses_neither_a_wake_up_nor_a_flush),
   };
   return RUN_TESTS(tests, argc, argv);
 }

@@ -148,8 +148,8 @@ void Cq::report_overrun() {
   }
 }
 
-void Cq::recover() {
-  {
+void Cq::recover(bool killed) {
+  if (killed) {
     Visit visit(device);
     if (shared.armed == Armed::kAny && !is_empty(shared)) visit.fire(shared);
   }

@@ -22,8 +22,8 @@ struct Cq : ibv_cq {
   /// See Device::settle.
   void settle(Offset queue);
   void report_overrun();
-  /// Makes up for what a requester left undone when it was killed.
-  void recover();
+  /// Makes up for what a requester left undone when it ended.
+  void recover(bool killed);
 
   Device& device;
   Arena& arena;

@@ -211,9 +211,11 @@ void Device::handle_death(const PeerRef& peer) {
     }
   }
   const Arena* theirs = peer->arena;
-  if (theirs != nullptr && !theirs->exited) {
-    for (const auto& [offset, cq] : cqs) cq->recover();
-    for (const auto& [number, qp] : qps) qp->handle_kill(*peer);
+  if (theirs != nullptr) {
+    // Even exit() discards the messages that found the socket full.
+    const bool killed = !theirs->exited;
+    for (const auto& [offset, cq] : cqs) cq->recover(killed);
+    for (const auto& [number, qp] : qps) qp->handle_death(*peer, killed);
   }
   cm_->handle_death(peer);
 }

@@ -247,9 +247,10 @@ void Qp::report_failure(ibv_event_type event) {
   fail();
 }
 
-void Qp::handle_kill(const Peer& peer) {
-  if (qp_type != IBV_QPT_RC || peer_.get() != &peer) return;
+void Qp::handle_death(const Peer& peer, bool killed) {
+  if (qp_type == IBV_QPT_RC && peer_.get() != &peer) return;
   if (current_state() == IBV_QPS_ERR) return fail();  // It may have died before it could tell us.
+  if (qp_type != IBV_QPT_RC || !killed) return;
   // rdma_cm reports a death itself. Without it, a program that only receives would wait for ever.
   const uint32_t remote = attributes_.dest_qp_num;
   if (peer.arena.load()->qp(remote).number == remote && !device_.cm().manages(qp_num)) {

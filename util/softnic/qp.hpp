@@ -58,7 +58,7 @@ class Qp : public ibv_qp {
   void fail(std::optional<ibv_event_type> event = std::nullopt);
   /// Finishes what a requester began with Visit::fail.
   void report_failure(ibv_event_type event);
-  void handle_kill(const Peer& peer);
+  void handle_death(const Peer& peer, bool killed);
   void retry();
 
   int post(ibv_send_wr* wr, ibv_send_wr** bad);
