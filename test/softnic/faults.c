@@ -378,6 +378,14 @@ static void accepting_a_datagram_request_synchronously_releases_the_listener(voi
   rdma_destroy_ep(listener);
 }
 
+static void gid_queries_fail_under_the_names_that_programs_use(void** state) {
+  struct rig* rig = *state;
+  set_fault("fail", "ibv_query_gid_ex:1:EIO,ibv_query_gid_table:1:EIO");
+  struct ibv_gid_entry entry;
+  assert_int_equal(ibv_query_gid_ex(rig->context, 1, 0, &entry, 0), EIO);
+  assert_int_equal(ibv_query_gid_table(rig->context, &entry, 1, 0), -EIO);
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(the_chosen_calls_fail_and_no_others),
@@ -403,6 +411,7 @@ int main(int argc, char** argv) {
       TEST(a_destroyed_cq_gives_an_srq_its_slots_back),
       TEST(an_overrun_costs_an_srq_no_slot),
       TEST(accepting_a_datagram_request_synchronously_releases_the_listener),
+      TEST(gid_queries_fail_under_the_names_that_programs_use),
   };
   return RUN_TESTS(tests, argc, argv);
 }

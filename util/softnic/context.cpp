@@ -256,7 +256,7 @@ SOFTNIC_EXPORT int ibv_query_gid(ibv_context*, uint8_t port, int index, ibv_gid*
 
 SOFTNIC_EXPORT int _ibv_query_gid_ex(ibv_context*, uint32_t port, uint32_t index,
                                      ibv_gid_entry* entry, uint32_t flags, size_t size) {
-  return errno_call(__func__, [&] {
+  return errno_call("ibv_query_gid_ex", [&] {
     require_first_entry(port, index);
     require(flags == 0);
     fill(entry, size, gid_entry());
@@ -265,7 +265,7 @@ SOFTNIC_EXPORT int _ibv_query_gid_ex(ibv_context*, uint32_t port, uint32_t index
 
 SOFTNIC_EXPORT ssize_t _ibv_query_gid_table(ibv_context*, ibv_gid_entry* entries, size_t capacity,
                                             uint32_t flags, size_t size) {
-  const int error = errno_call(__func__, [&] {
+  const int error = errno_call("ibv_query_gid_table", [&] {
     require_device();
     require(capacity >= 1 && flags == 0);
     fill(entries, size, gid_entry());

@@ -108,7 +108,8 @@ bool can_fail(const std::string& verb) {
        "rdma_destroy_qp", "rdma_destroy_srq", "rdma_free_devices", "rdma_freeaddrinfo",
        "rdma_get_dst_port", "rdma_get_src_port", "ibv_reg_mr_iova", "ibv_reg_mr_iova2"});
   constexpr auto kInline = std::to_array<string_view>(
-      {"ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv", "ibv_poll_cq", "ibv_req_notify_cq"});
+      {"ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv", "ibv_poll_cq", "ibv_req_notify_cq",
+       "ibv_query_gid_ex", "ibv_query_gid_table"});
   if (std::ranges::count(kInline, verb) != 0) return true;
   if (!verb.starts_with("ibv_") && !verb.starts_with("rdma_")) return false;
   if (std::ranges::count(kInfallible, verb) != 0) return false;
