@@ -386,6 +386,21 @@ static void gid_queries_fail_under_the_names_that_programs_use(void** state) {
   assert_int_equal(ibv_query_gid_table(rig->context, &entry, 1, 0), -EIO);
 }
 
+static void leaving_a_group_cancels_its_delayed_event(void** state) {
+  struct rig* rig = *state;
+  struct sockaddr_storage group = parse_address("239.77.0.4");
+  assert_ok(rdma_create_id(rig->a.events, &rig->a.id, NULL, RDMA_PS_UDP));
+  assert_ok(rdma_bind_addr(rig->a.id, (struct sockaddr*)&rig->address));
+  set_fault("cm_delay", "100000");
+  assert_ok(rdma_join_multicast(rig->a.id, (struct sockaddr*)&group, NULL));
+  assert_ok(rdma_leave_multicast(rig->a.id, (struct sockaddr*)&group));
+  set_fault("cm_delay", "200000"); /* So this event is the later one. */
+  assert_ok(rdma_create_id(rig->b.events, &rig->b.id, NULL, RDMA_PS_TCP));
+  assert_ok(rdma_resolve_addr(rig->b.id, NULL, (struct sockaddr*)&rig->address, 0));
+  expect_event(rig->b.events, RDMA_CM_EVENT_ADDR_RESOLVED);
+  assert_false(readable(rig->a.events->fd));
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(the_chosen_calls_fail_and_no_others),
@@ -412,6 +427,7 @@ int main(int argc, char** argv) {
       TEST(an_overrun_costs_an_srq_no_slot),
       TEST(accepting_a_datagram_request_synchronously_releases_the_listener),
       TEST(gid_queries_fail_under_the_names_that_programs_use),
+      TEST(leaving_a_group_cancels_its_delayed_event),
   };
   return RUN_TESTS(tests, argc, argv);
 }

@@ -118,6 +118,7 @@ void Id::report(std::unique_ptr<CmEvent> news) {
 
 /// Releases the oldest, whichever timer ran out, so that an id's events keep their order.
 void Id::release_delayed() {
+  if (delayed_.empty()) return;  // Leaving a group has withdrawn its event.
   events().events.push(std::move(delayed_.front()));
   delayed_.pop_front();
 }

@@ -163,10 +163,12 @@ void Id::leave(const Address& address) {
       std::ranges::find_if(groups_, [&](Group& each) { return same_host(each.address, address); });
   require(group != groups_.end(), EADDRNOTAVAIL);
   if (qp != nullptr && group->receives) static_cast<Qp*>(qp)->detach(group->gid);
-  events().events.withdraw([&](const auto& each) {
+  const auto announces_it = [&](const auto& each) {
     return each->id == this && each->event == RDMA_CM_EVENT_MULTICAST_JOIN &&
            same_gid(each->param.ud.ah_attr.grh.dgid, group->gid);
-  });
+  };
+  events().events.withdraw(announces_it);
+  delayed_.remove_if(announces_it);
   groups_.erase(group);
 }
 
