@@ -401,6 +401,21 @@ static void leaving_a_group_cancels_its_delayed_event(void** state) {
   assert_false(readable(rig->a.events->fd));
 }
 
+static void a_link_that_only_receives_can_be_broken(void** state) {
+  struct rig* rig = *state;
+  start_listening(rig);
+  find_route(rig);
+  assert_ok(rdma_connect(rig->a.id, &rig->parameters));
+  take_request(rig);
+  struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_RTR};
+  int mask = 0;
+  assert_ok(rdma_init_qp_attr(rig->b.id, &attributes, &mask));
+  assert_ok(ibv_modify_qp(rig->b.id->qp, &attributes, mask));
+  set_fault("break", "now");
+  assert_int_equal(state_of(rig->b.id->qp), IBV_QPS_ERR);
+  assert_int_equal(state_of(rig->a.id->qp), IBV_QPS_INIT);
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(the_chosen_calls_fail_and_no_others),
@@ -428,6 +443,7 @@ int main(int argc, char** argv) {
       TEST(accepting_a_datagram_request_synchronously_releases_the_listener),
       TEST(gid_queries_fail_under_the_names_that_programs_use),
       TEST(leaving_a_group_cancels_its_delayed_event),
+      TEST(a_link_that_only_receives_can_be_broken),
   };
   return RUN_TESTS(tests, argc, argv);
 }

@@ -115,7 +115,8 @@ void Device::break_links() {
   Device* device = running();
   if (device == nullptr) return;
   for (const auto& [number, qp] : device->qps) {
-    if (qp->qp_type != IBV_QPT_RC || qp->current_state() != IBV_QPS_RTS) continue;
+    const ibv_qp_state state = qp->current_state();
+    if (qp->qp_type != IBV_QPT_RC || (state != IBV_QPS_RTR && state != IBV_QPS_RTS)) continue;
     counters.faults.add(1);
     qp->fail(IBV_EVENT_QP_FATAL);
   }
