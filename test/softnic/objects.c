@@ -130,6 +130,7 @@ static void what_the_device_lacks_fails_with_eopnotsupp(void** state) {
   uint64_t word = 0;
   equip(rig, &rig->a);
   assert_fails(!ibv_reg_mr(rig->pd, &word, sizeof word, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
+  assert_fails(!ibv_reg_mr(rig->pd, &word, sizeof word, IBV_ACCESS_ZERO_BASED), EOPNOTSUPP);
   assert_fails(!ibv_alloc_mw(rig->pd, IBV_MW_TYPE_1), EOPNOTSUPP);
   assert_fails(!ibv_alloc_td(rig->context, &(struct ibv_td_init_attr){0}), EOPNOTSUPP);
   assert_fails(!ibv_create_cq_ex(rig->context, &(struct ibv_cq_init_attr_ex){1}), EOPNOTSUPP);

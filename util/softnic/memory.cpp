@@ -47,7 +47,7 @@ uint32_t new_key(Device& device) {
 ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova, unsigned access) {
   return pointer_call("ibv_reg_mr", [&]() -> ibv_mr* {
     require_device();
-    require((access & IBV_ACCESS_ON_DEMAND) == 0, EOPNOTSUPP);
+    require((access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_ZERO_BASED)) == 0, EOPNOTSUPP);
     require((access & ~kKnownAccess) == 0);
     require((access & kRemoteChange) == 0 || (access & IBV_ACCESS_LOCAL_WRITE) != 0);
     const auto start = reinterpret_cast<uintptr_t>(address);
