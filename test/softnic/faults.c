@@ -416,6 +416,35 @@ static void a_link_that_only_receives_can_be_broken(void** state) {
   assert_int_equal(state_of(rig->a.id->qp), IBV_QPS_INIT);
 }
 
+static void set_type_of_service(struct rdma_cm_id* id, uint8_t service) {
+  assert_ok(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &service, sizeof service));
+}
+
+static void both_ends_have_the_callers_traffic_class(void** state) {
+  struct rig* rig = *state;
+  start_listening(rig);
+  set_type_of_service(rig->listener, 32);
+  assert_ok(rdma_create_id(rig->a.events, &rig->a.id, NULL, RDMA_PS_TCP));
+  set_type_of_service(rig->a.id, 104);
+  assert_ok(rdma_resolve_addr(rig->a.id, NULL, (struct sockaddr*)&rig->address, 5000));
+  expect_event(rig->a.events, RDMA_CM_EVENT_ADDR_RESOLVED);
+  assert_ok(rdma_resolve_route(rig->a.id, 5000));
+  expect_event(rig->a.events, RDMA_CM_EVENT_ROUTE_RESOLVED);
+  equip(rig, &rig->a);
+  assert_ok(rdma_connect(rig->a.id, &rig->parameters));
+  take_request(rig);
+  assert_ok(rdma_accept(rig->b.id, &rig->parameters));
+  expect_event(rig->a.events, RDMA_CM_EVENT_ESTABLISHED);
+  struct ibv_qp* qps[] = {rig->a.id->qp, rig->b.id->qp};
+  for (int i = 0; i < 2; ++i) {
+    struct ibv_qp_attr attributes;
+    struct ibv_qp_init_attr init;
+    assert_ok(ibv_query_qp(qps[i], &attributes, IBV_QP_AV, &init));
+    assert_int_equal(attributes.ah_attr.grh.traffic_class, 104);
+  }
+  round_trip(&rig->a);
+}
+
 int main(int argc, char** argv) {
   const struct CMUnitTest tests[] = {
       TEST(the_chosen_calls_fail_and_no_others),
@@ -444,6 +473,7 @@ int main(int argc, char** argv) {
       TEST(gid_queries_fail_under_the_names_that_programs_use),
       TEST(leaving_a_group_cancels_its_delayed_event),
       TEST(a_link_that_only_receives_can_be_broken),
+      TEST(both_ends_have_the_callers_traffic_class),
   };
   return RUN_TESTS(tests, argc, argv);
 }

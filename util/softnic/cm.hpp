@@ -92,6 +92,7 @@ class Id : public rdma_cm_id {
   Offer local{};
   int unacknowledged = 0;
   bool ipv6_only = false;
+  uint8_t type_of_service = 0;
   uint8_t ack_timeout = 18;                         // About a second.
   std::optional<ibv_qp_init_attr> qp_for_requests;  // From rdma_create_ep.
 

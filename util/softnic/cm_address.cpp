@@ -46,6 +46,7 @@ void Id::set_path() {
            .sgid = port_gid(),
            .dlid = htons(kLid),
            .slid = htons(kLid),
+           .traffic_class = type_of_service,
            .reversible = 1,
            .numb_path = 1,
            .pkey = kPartitionKey,

@@ -204,7 +204,7 @@ SOFTNIC_EXPORT int rdma_set_option(rdma_cm_id* id, int level, int name, void* va
     } else if (name == RDMA_OPTION_ID_AFONLY) {
       self.ipv6_only = option_value<int>(value, size) != 0;
     } else if (name == RDMA_OPTION_ID_TOS) {
-      option_value<uint8_t>(value, size);  // There is one class of service.
+      self.type_of_service = option_value<uint8_t>(value, size);
     } else {
       require(name == RDMA_OPTION_ID_REUSEADDR, ENOSYS);
       option_value<int>(value, size);  // A port is free again as soon as its id is destroyed.

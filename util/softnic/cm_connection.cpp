@@ -73,6 +73,7 @@ Offer Id::make_offer(const rdma_conn_param* parameters, size_t room) const {
                                                       .retry_count = kMaxRetries,
                                                       .rnr_retry_count = kMaxRetries};
   Offer offer{.qp_number = qp != nullptr ? qp->qp_num : given.qp_num};
+  offer.traffic_class = path_.traffic_class;
   set_private_data(offer, given.private_data, given.private_data_len, room);
   if (datagram()) return offer;
   const bool replies = state_ == State::kRequested;
@@ -106,6 +107,8 @@ int Id::qp_attributes(ibv_qp_attr& attributes) const {
   require(state_ >= State::kReplied && state_ <= State::kConnected);
   if (to == IBV_QPS_RTR) {
     attributes.ah_attr = {.dlid = kLid, .port_num = kPort};
+    attributes.ah_attr.grh = {.dgid = port_gid(), .traffic_class = path_.traffic_class};
+    attributes.ah_attr.is_global = path_.traffic_class != 0 ? 1 : 0;
     attributes.path_mtu = IBV_MTU_4096;
     attributes.dest_qp_num = remote_.qp_number;
     attributes.max_dest_rd_atomic = read_depth(RDMA_MAX_RESP_RES, remote_.initiator_depth);
@@ -151,6 +154,7 @@ void Id::take_request(const PeerRef& peer, const Message& request) {
   child->channel = nullptr;
   child->muted_ = true;
   child->ack_timeout = ack_timeout;
+  child->type_of_service = request.offer.traffic_class;  // The caller chooses the path.
   child->source() = request.to;
   child->destination() = request.from;
   child->peer_ = peer;

@@ -15,7 +15,7 @@
 
 namespace softnic {
 
-inline constexpr uint32_t kLayoutVersion = 3;  // Processes with different layouts never meet.
+inline constexpr uint32_t kLayoutVersion = 4;  // Processes with different layouts never meet.
 inline constexpr size_t kCacheLine = 64;
 
 // A queue pair's number is its process's node number, then its slot in that process.

@@ -24,6 +24,7 @@ struct Offer {
   uint8_t retry_count;
   uint8_t rnr_retry_count;
   uint8_t srq;
+  uint8_t traffic_class;
   uint8_t private_data_size;  // After padding.
   std::array<uint8_t, 196> private_data;
 };
