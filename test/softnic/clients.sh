@@ -19,6 +19,13 @@ drop_root() {
     env "LD_PRELOAD=$scratch/${softnic##*/}")
 }
 
+# Root's cache may be closed too. Prints the prefix of a copy of that conda environment.
+copy_environment() {
+  local prefix copy=$scratch/$1
+  prefix=$("$WEFT_SOURCE/test/conda" "$1") || return
+  mkdir "$copy" && cp -RP "$prefix"/{bin,lib} "$copy" && chmod -R a+rX "$copy" && echo "$copy"
+}
+
 # pair SERVER'S-COMMAND... -- CLIENT'S-FURTHER-ARGUMENTS...
 pair() {
   local command=() client=0
@@ -67,15 +74,18 @@ libfabric() { ldd "$(command -v fi_info)" | awk '$1 == "libfabric.so.1" { print 
 
 server_only=()
 if [[ ${1-} == conda ]]; then
-  prepare "conda-forge's UCX" "$WEFT_SOURCE/test/conda" ucx
+  drop_root
+  prepare "conda-forge's UCX" copy_environment ucx
   check "softnic exports all that UCX imports" exports_all "$prepared"/lib/ucx/libuct_{ib,rdmacm}.so.0
   for size in 8 1000000; do
     UCX_TLS=rc_verbs,ud_verbs client "sends tagged messages of $size bytes over rc_verbs" \
       "$prepared/bin/ucx_perftest" -p "$(free_port)" -- "$WEFT_ADDRESS" -t tag_bw -s "$size" -n 50 -w 5
   done
-  prepare "conda-forge's libfabric" "$WEFT_SOURCE/test/conda" libfabric
+  prepare "conda-forge's libfabric" copy_environment libfabric
   export LD_LIBRARY_PATH=$prepared/lib
   check "softnic exports all that conda-forge's libfabric imports" exports_all "$(libfabric)"
+  check "the clients' user loads that libfabric, not the system's" \
+    equal "$(fi_info --version)" "$("${as_user[@]}" fi_info --version)"
   upstream_providers
   finish
 fi
