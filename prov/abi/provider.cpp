@@ -4,8 +4,8 @@
 #include "abi/objects.hpp"
 #include "base/log.hpp"
 #include "base/settings.hpp"
-#include "endpoint/engine_endpoints.hpp"
 #include "info/getinfo.hpp"
+#include "object/debtor.hpp"
 
 namespace weft::abi {
 namespace {
@@ -42,7 +42,7 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
   provider.fi_version = fi_version();
   provider.getinfo = weft::abi::get_info;
   provider.fabric = weft::abi::open_fabric;
-  provider.cleanup = weft::flush_engine_endpoints;
+  provider.cleanup = weft::Debtor::settle_all;
   weft::Settings::define();
   return &provider;
 }

@@ -74,10 +74,12 @@ Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
   }
   path->queue_pair_ = *queue_pair;
   path->receives_.open(*queue_pair);
+  path->enlist(domain);
   return path;
 }
 
 Path::~Path() {
+  delist();
   if (queue_pair_ == nullptr) return;
   connection_.release();
   bindings_.detach(domain_, *this);
@@ -232,20 +234,20 @@ void Path::silence() {
   receives_.silence();
 }
 
-void Path::shut_down(Domain::Guard& guard) {
+void Path::settle(Domain::Guard& guard, Milliseconds limit) {
   progress();
   closing_ = true;
   sends_.close();
-  if (sends_.holds_inject()) deliver_injects(guard);
+  if (sends_.holds_inject()) deliver_injects(guard, std::min(limit, domain_.settings().linger));
   end(Error(FI_WEFT_E_PEER_CLOSED));
 }
 
-void Path::deliver_injects(Domain::Guard& guard) {
+void Path::deliver_injects(Domain::Guard& guard, Milliseconds limit) {
   if (!sends_.post_marker()) return;
   const Milliseconds start = now();
   for (Milliseconds next_warning = kWarningInterval; arm() && sends_.holds_inject();) {
     const Milliseconds waited = now() - start;
-    if (waited >= domain_.settings().linger) {
+    if (waited >= limit) {
       return WEFT_WARN("%s has not taken every injected message within FI_WEFT_LINGER",
                        connection_.peer_address().text().c_str());
     }

@@ -5,10 +5,11 @@
 #include "direct/receive_queue.hpp"
 #include "direct/send_queue.hpp"
 #include "memory/buffer_pool.hpp"
+#include "object/debtor.hpp"
 
 namespace weft::direct {
 
-class Path final : public Driver, public DataPath, Pinned {
+class Path final : public Driver, public DataPath, Debtor, Pinned {
  public:
   /// `bindings`, which have an EQ, and `connection` outlive it.
   static Result<std::unique_ptr<Path>> open(Domain& domain, const fi_info& info,
@@ -46,7 +47,7 @@ class Path final : public Driver, public DataPath, Pinned {
   std::array<int, 2> descriptors() const override { return events_.descriptors(); }
 
   /// Delivers the injects, disconnects, and cancels all else. It may sleep with `guard` released.
-  void shut_down(Domain::Guard& guard);
+  void shut_down(Domain::Guard& guard) { settle(guard, kForever); }
   /// From now on nothing is reported.
   void silence();
 
@@ -67,7 +68,9 @@ class Path final : public Driver, public DataPath, Pinned {
   [[gnu::cold]] void on_refused_receive(int status) noexcept;
   [[gnu::cold]] void attend() noexcept;
   [[gnu::cold]] void end(Error cause) noexcept;
-  void deliver_injects(Domain::Guard& guard);
+  void forget_application() override { silence(); }
+  void settle(Domain::Guard& guard, Milliseconds limit) override;
+  void deliver_injects(Domain::Guard& guard, Milliseconds limit);
   void discard_arrivals();
   /// For operations that the device never ended.
   Error leftover_error() const;

@@ -17,7 +17,4 @@ Result<std::unique_ptr<Endpoint>> open_scalable_endpoint(Domain& domain, const f
 /// What a shared receive context holds.
 Result<std::shared_ptr<DataPath>> open_shared_engine(Domain& domain, const fi_info& info);
 
-/// Delivers what endpoints that are still open owe, as the process exits.
-void flush_engine_endpoints();
-
 }  // namespace weft

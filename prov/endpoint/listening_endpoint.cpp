@@ -22,8 +22,6 @@ Result<std::shared_ptr<DataPath>> open_shared_engine(Domain& domain, const fi_in
   return WEFT_TRY(engine::Engine::open(domain, shape_of(info, true)));
 }
 
-void flush_engine_endpoints() { engine::Station::hang_up_all(); }
-
 // ---- ListeningEndpoint
 
 ListeningEndpoint::ListeningEndpoint(Domain& domain, const fi_info& info, size_t fid_class,

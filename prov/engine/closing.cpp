@@ -1,8 +1,5 @@
 // Hanging up: what a station delivers before it goes, whether it is closed or its process exits.
-#include <unistd.h>
-
 #include <algorithm>
-#include <new>
 
 #include "base/log.hpp"
 #include "engine/station.hpp"
@@ -18,63 +15,7 @@ constexpr Milliseconds kDrainLimit = 2000;
 /// Between looks at the domain's other endpoints, which may be the peers that we wait for.
 constexpr Milliseconds kNap = 1;
 
-/// Never destroyed: static destructors run before libfabric has finished with us.
-struct Registry {
-  std::mutex mutex;
-  List<Station, Open> stations;
-};
-
-Registry& registry() {
-  alignas(Registry) static std::byte storage[sizeof(Registry)];
-  static Registry& instance = *new (storage) Registry;
-  return instance;
-}
-
-/// The thread that holds it may be the one that is exiting, from a signal handler.
-bool comes_free(std::mutex& mutex) {
-  constexpr int kTries = 100;
-  for (int tried = 0; tried < kTries; ++tried) {
-    if (const std::unique_lock lock(mutex, std::try_to_lock); lock) return true;
-    wait_until_readable({}, kNap);
-  }
-  return false;
-}
-
 }  // namespace
-
-void Station::enlist() {
-  process_ = getpid();
-  const std::lock_guard guard(registry().mutex);
-  registry().stations.push_back(*this);
-}
-
-void Station::delist() {
-  const std::lock_guard guard(registry().mutex);
-  unlist<Open>(*this);
-}
-
-void Station::hang_up_all() noexcept {
-  List<Station, Open> open;
-  if (!comes_free(registry().mutex)) return;
-  {
-    const std::lock_guard guard(registry().mutex);
-    open.swap(registry().stations);
-  }
-  open.remove_if([](const Station& station) {
-    return station.process_ != getpid() || !comes_free(station.engine_->domain().mutex());
-  });
-  // The application may have freed its receives' buffers on its way out, and waiting for one
-  // station drives the others too.
-  for (Station& station : open) {
-    const Domain::Guard guard(station.engine_->domain());
-    station.engine_->inbox().remove_receives({});
-  }
-  for (Station& station : open) {
-    Domain& domain = station.engine_->domain();
-    Domain::Guard guard(domain);
-    station.hang_up(guard, kBothSides, kBothSides, domain.settings().peer_timeout);
-  }
-}
 
 void Station::stop_accepting() {
   const auto lock = engine_->domain().fabric().events().lock();

@@ -31,7 +31,7 @@ std::unique_ptr<Station> Station::open(std::shared_ptr<Engine> engine, Switchboa
   auto station = std::make_unique<Station>(std::move(engine), switchboard, plan);
   station->engine_->add(*station);
   if (plan.addresses != nullptr) plan.addresses->add_observer(*station);
-  station->enlist();
+  station->enlist(station->engine_->domain());
   switchboard.add(*station);
   return station;
 }

@@ -9,11 +9,9 @@
 
 #include "engine/engine.hpp"
 #include "engine/switchboard.hpp"
-#include "object/domain.hpp"
+#include "object/debtor.hpp"
 
 namespace weft::engine {
-
-struct Open;
 
 inline constexpr uint64_t kBothSides = FI_SEND | FI_RECV;
 
@@ -22,7 +20,7 @@ inline void count(fi_weft_traffic& traffic, uint64_t length) {
   traffic.bytes += length;
 }
 
-class Station final : public DataPath, public Terminal, public Hook<Open>, AddressObserver, Pinned {
+class Station final : public DataPath, public Terminal, Debtor, AddressObserver, Pinned {
  public:
   struct Plan {
     uint64_t capabilities;
@@ -49,7 +47,6 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   /// on.
   Result<> attach(const Bindings& bindings, uint64_t sides);
   void detach(uint64_t sides);
-  const Bindings& transmit_bindings() const { return *transmit_; }
   const Bindings& receive_bindings() const { return *receive_; }
 
   // ---- fast_path.hpp
@@ -113,8 +110,6 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   /// Closes FI_SEND or FI_RECV alone, and ends only the sessions on which it leaves work undone.
   void close_side(Domain::Guard& guard, uint64_t side);
   void stop_accepting();
-  /// Hangs up every station that the application left open as the process exits.
-  static void hang_up_all() noexcept;
 
  private:
   struct AddressOf {
@@ -140,8 +135,10 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   void cache_bindings();
 
   // closing.cpp
-  void enlist();
-  void delist();
+  void forget_application() override { engine_->inbox().remove_receives({}); }
+  void settle(Domain::Guard& guard, Milliseconds limit) override {
+    hang_up(guard, kBothSides, kBothSides, limit);
+  }
   void hang_up(Domain::Guard& guard, uint64_t sides, uint64_t silent_sides,
                Milliseconds limit = kForever);
   bool wait_while(Domain::Guard& guard, bool (*is_busy)(const Session&), Milliseconds limit);
@@ -155,7 +152,6 @@ class Station final : public DataPath, public Terminal, public Hook<Open>, Addre
   fi_weft_statistics tally_ = {};
 
   Plan plan_;
-  pid_t process_ = 0;  // That opened it. A forked child must leave it alone.
   Bindings unbound_;
   const Bindings* transmit_ = &unbound_;
   const Bindings* receive_ = &unbound_;

@@ -431,14 +431,24 @@ TEST(shutdown_reports_each_send_once_however_often_the_queue_has_turned) {
 
 enum { kInjects = 5 };
 
-static void inject_and_close(struct process* parent) {
+static struct node* call_and_inject(struct process* parent) {
   struct name name;
   hear(parent, name);
   struct node* node = open_caller(direct_options(), &name, NULL, 0);
   expect_event(node->eq, FI_CONNECTED);
   for (size_t i = 0; i < kInjects; ++i) POST(fi_inject(node->ep, &i, sizeof i, 0));
   synchronize(parent);
+  return node;
+}
+
+static void inject_and_close(struct process* parent) {
+  struct node* node = call_and_inject(parent);
   CLOSE(node->ep);
+}
+
+static void inject_and_exit(struct process* parent) {
+  call_and_inject(parent);
+  exit(0);
 }
 
 static struct node* accept_injector(struct process* child) {
@@ -450,8 +460,8 @@ static struct node* accept_injector(struct process* child) {
   return node;
 }
 
-TEST(closing_waits_until_the_peer_has_taken_the_injects) {
-  struct process* child = start_child(inject_and_close);
+static void take_injects_late(void (*injector)(struct process*)) {
+  struct process* child = start_child(injector);
   struct node* node = accept_injector(child);
   synchronize(child);
   expect_no_event(node->eq);
@@ -464,6 +474,10 @@ TEST(closing_waits_until_the_peer_has_taken_the_injects) {
   expect_event(node->eq, FI_SHUTDOWN);
   join_child(child);
 }
+
+TEST(closing_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inject_and_close); }
+
+TEST(exiting_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inject_and_exit); }
 
 TEST(two_ends_that_close_with_untaken_injects_dont_wait_for_each_other) {
   struct process* child = start_child(inject_and_close);

@@ -1,0 +1,35 @@
+// Data paths that deliver what they owe if the process exits with them open.
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/list.hpp"
+#include "object/domain.hpp"
+
+namespace weft {
+
+struct Open;
+
+class Debtor : public Hook<Open> {
+ public:
+  /// Settles every debtor that the application left open.
+  static void settle_all() noexcept;
+
+ protected:
+  ~Debtor() = default;
+  void enlist(Domain& domain);
+  /// The destructor must begin with this. It is harmless without enlist().
+  void delist();
+
+ private:
+  /// Comes for all before any settles: the application may have freed its buffers on its way out,
+  /// and waiting for one path drives the others too.
+  virtual void forget_application() = 0;
+  /// May sleep for `limit` at most, with `guard` released.
+  virtual void settle(Domain::Guard& guard, Milliseconds limit) = 0;
+
+  Domain* home_ = nullptr;
+  pid_t process_ = 0;  // That opened it. A forked child must leave it alone.
+};
+
+}  // namespace weft
