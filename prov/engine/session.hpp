@@ -143,6 +143,8 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
 
   // cutting.cpp
   Packet* cut_queued();
+  bool needs_receipt(const Operation& fenced) const;
+  Packet* cut_receipt_request(Operation& fenced);
   Packet* cut(Operation& operation);
   Packet* cut_message(Operation& operation);
   Packet* cut_offer(Operation& operation);
@@ -233,6 +235,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   uint32_t awaiting_ = 0;
   uint32_t buffers_held_ = 0;
   uint32_t frame_limit_ = 0;
+  uint32_t sent_by_last_receipt_ = 0;
   bool rma_by_message_ = false;
   bool throttled_ = false;  // The peer has no room for our payloads.
   bool refused_ = false;

@@ -153,6 +153,28 @@ TEST(a_fenced_send_waits_for_everything_before_it) {
   expect_sent(later);
 }
 
+TEST(fenced_rma_at_delivery_level_waits_until_earlier_messages_are_delivered) {
+  const struct pair pair = open_linked_pair(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_FENCE));
+  const struct region* region = expose(pair.b, kInlineSize);
+  char* bytes = blank(kInlineSize);
+  const uint64_t flags = FI_FENCE | FI_DELIVERY_COMPLETE;
+  for (int reading = 0; reading < 2; ++reading) {
+    const struct message* receive = post_receive(pair.b, FI_ADDR_UNSPEC, 1, kInlineSize);
+    pair.b->asleep = true;
+    expect_sent(post_send(pair.a, pair.a->peer, 1, kInlineSize));
+    POST((reading ? read_with : write_with)(pair.a, bytes, kInlineSize, region, bytes, flags));
+    expect_no_completion(pair.a->tx_cq);
+    pair.b->asleep = false;
+    expect_completion(pair.a->tx_cq, bytes);
+    assert_pattern(receive->bytes, kInlineSize, 1);
+    expect_received(receive);
+
+    pair.b->asleep = true;  // With no message since, the target needn't take part.
+    POST(write_with(pair.a, bytes, kInlineSize, region, bytes, flags));
+    expect_completion(pair.a->tx_cq, bytes);
+  }
+}
+
 TEST(automatic_progress_completes_transfers_that_nobody_drives) {
   const struct pair pair = open_pair(OPTIONS(.progress = FI_PROGRESS_AUTO));
   pair.a->asleep = pair.b->asleep = true;
