@@ -17,6 +17,13 @@ Result<Counter*> Counter::open(Domain& domain, const fi_cntr_attr& attributes, v
   return counter.get();
 }
 
+std::shared_ptr<Counter> Counter::relay_to(const Counter& first, const Counter& second) {
+  auto relay = std::make_shared<Counter>();
+  relay->targets_ = {first.share(), second.share()};
+  relay->followers_ = relay->targets_.size();
+  return relay;
+}
+
 uint64_t Counter::read() noexcept {
   drivers_.drive();
   return value_;
@@ -62,6 +69,13 @@ Result<> Counter::try_wait() {
   return wait_.arm();
 }
 
-void Counter::release_triggers() noexcept { domain_->triggers().release(*this); }
+void Counter::tell_followers() noexcept {
+  if (targets_.front() == nullptr) return domain_->triggers().release(*this);
+  for (const std::shared_ptr<Counter>& target : targets_) {
+    target->errors_ += errors_;
+    target->add(value_);
+  }
+  value_ = errors_ = 0;
+}
 
 }  // namespace weft

@@ -3,6 +3,7 @@
 
 #include <rdma/fi_eq.h>
 
+#include <array>
 #include <memory>
 
 #include "object/domain.hpp"
@@ -22,6 +23,9 @@ class Counter : public fid_cntr, public Object {
   /// For an endpoint whose deferred work counts here. The application needn't bind such a counter,
   /// and may close it with work in flight.
   std::shared_ptr<Counter> share() const { return self_; }
+
+  /// For a data path that has room for one counter and must count on two. Throws std::bad_alloc.
+  static std::shared_ptr<Counter> relay_to(const Counter& first, const Counter& second);
 
   Domain& domain() const { return *domain_; }
   DriverSet& drivers() { return drivers_; }
@@ -56,14 +60,14 @@ class Counter : public fid_cntr, public Object {
 
   void changed() noexcept {
     wait_.wake();
-    if (triggers_ != 0) [[unlikely]]
-      release_triggers();
+    if (followers_ != 0) [[unlikely]]
+      tell_followers();
   }
-  void release_triggers() noexcept;
+  void tell_followers() noexcept;
 
   uint64_t value_ = 0;
   uint64_t errors_ = 0;
-  size_t triggers_ = 0;  // That wait for it.
+  size_t followers_ = 0;  // Triggers that wait for it, or a relay's targets.
   /// The errors that the application knows of. One that comes just before fi_cntr_wait must end
   /// the wait as one just after does, or the wait would never end.
   uint64_t known_errors_ = 0;
@@ -72,6 +76,7 @@ class Counter : public fid_cntr, public Object {
   WaitObject wait_;
   DriverSet drivers_{wait_};
   std::shared_ptr<Counter> self_;
+  std::array<std::shared_ptr<Counter>, 2> targets_;
 };
 
 }  // namespace weft

@@ -40,7 +40,7 @@ Result<> TriggerQueue::submit(std::unique_ptr<Trigger> trigger) {
   List one;
   one.push_back(std::move(trigger));
   waiting_.emplace(key, std::move(one));
-  ++counter.triggers_;
+  ++counter.followers_;
   release(counter);
   progress();
   return {};
@@ -64,7 +64,7 @@ void TriggerQueue::release(Counter& counter) noexcept {
     }
     due_.splice(due_.end(), entry->second);
     entry = waiting_.erase(entry);
-    --counter.triggers_;
+    --counter.followers_;
   }
   if (due_.size() != before) drivers_.wake_all();
 }

@@ -121,9 +121,13 @@ Result<> TriggerSource::defer(const Transfer& transfer, const AtomicPart* part) 
 Result<> TriggerSource::defer_work(const Trigger::Condition& condition, Counter* completions,
                                    Transfer transfer, const AtomicPart* part) {
   transfer.flags &= ~(FI_TRIGGER | FI_MORE);  // Nothing says that more will follow by then.
-  if (completions != nullptr) {
-    completion_counters_.insert(completions->share());
-    transfer.counter = completions;
+  if (completions != nullptr && completions != transfer.counter) {
+    std::shared_ptr<Counter>& counter = work_counters_[{completions, transfer.counter}];
+    if (counter == nullptr) {
+      counter = transfer.counter == nullptr ? completions->share()
+                                            : Counter::relay_to(*completions, *transfer.counter);
+    }
+    transfer.counter = counter.get();
   }
   return domain_.triggers().submit(std::make_unique<Operation>(*this, condition, transfer, part));
 }

@@ -1,8 +1,8 @@
 // An endpoint's side of triggered operations: it copies each request, and replays it when due.
 #pragma once
 
+#include <map>
 #include <memory>
-#include <set>
 
 #include "object/bindings.hpp"
 #include "object/data_path.hpp"
@@ -20,7 +20,7 @@ class TriggerSource : Pinned {
 
   /// FI_TRIGGER: the transfer's context is an fi_triggered_context.
   Result<> defer(const Transfer& transfer, const AtomicPart* part);
-  /// FI_QUEUE_WORK. `completions`, if not null, replaces the transfer's counter.
+  /// FI_QUEUE_WORK. `completions`, if not null, counts beside the transfer's own counter.
   Result<> defer_work(const Trigger::Condition& condition, Counter* completions, Transfer transfer,
                       const AtomicPart* part);
 
@@ -41,8 +41,9 @@ class TriggerSource : Pinned {
   DataPath* const& path_;
   Trigger::Lane transmit_lane_;
   Trigger::Lane receive_lane_;
-  /// The data path may count on these for as long as the endpoint is open.
-  std::set<std::shared_ptr<Counter>> completion_counters_;
+  /// By completion counter, and the endpoint's own or null. The data path may count on these for as
+  /// long as the endpoint is open.
+  std::map<std::pair<Counter*, Counter*>, std::shared_ptr<Counter>> work_counters_;
 };
 
 /// The open counter behind `handle`, which must be of `domain`. `role` names it in a refusal.

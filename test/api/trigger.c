@@ -208,6 +208,28 @@ TEST(deferred_messages_count_only_on_their_own_counter) {
   assert_int_equal(fi_cntr_read(p.a->counters.send) + fi_cntr_read(p.b->counters.recv), 0);
 }
 
+TEST(deferred_work_that_asks_for_a_completion_counts_at_the_endpoint_too) {
+  const struct pair p = open_triggered();
+  struct fi_op_msg send = {p.a->ep, {.addr = p.a->peer, .context = &send}, FI_COMPLETION};
+  struct fi_op_msg receive = {p.b->ep, {.addr = FI_ADDR_UNSPEC, .context = &send}, FI_COMPLETION};
+  for (uint64_t count = 1; count <= 2; ++count) {
+    run(p.a, FI_OP_SEND, &send);
+    run(p.b, FI_OP_RECV, &receive);
+    expect_completion(p.a->tx_cq, &send);
+    expect_completion(p.b->rx_cq, &send);
+    assert_int_equal(fi_cntr_read(p.a->counters.send), count);
+    assert_int_equal(fi_cntr_read(p.b->counters.recv), count);
+  }
+
+  struct fi_deferred_work* work = work_of(gate_of(p.b), 0, FI_OP_RECV, &receive);
+  work->completion_cntr = *extra_counter(p.b, FI_WAIT_NONE);
+  assert_ok(control(p.b, FI_QUEUE_WORK, work));
+  assert_ok(fi_cancel(&p.b->ep->fid, &send));
+  expect_error(p.b->rx_cq, &send, FI_ECANCELED);
+  assert_int_equal(fi_cntr_readerr(work->completion_cntr), 1);
+  assert_int_equal(fi_cntr_readerr(p.b->counters.recv), 1);
+}
+
 TEST(a_deferred_receive_without_a_counter_leaves_no_trace) {
   const enum fi_ep_type types[] = {FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM};
   for (size_t i = 0; i < COUNT_OF(types); ++i) {
