@@ -1,3 +1,4 @@
+// The message calls with the direct path inlined.
 #include "abi/fast_calls.hpp"
 #include "abi/transfers.hpp"
 #include "direct/path.hpp"

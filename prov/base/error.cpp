@@ -64,7 +64,6 @@ constexpr Meaning kMeanings[] = {
     {FI_WEFT_E_CONNECT, kCall, 0, "rdma_connect"},
     {FI_WEFT_E_ACCEPT, kCall, 0, "rdma_accept"},
     {FI_WEFT_E_REJECT, kCall, 0, "rdma_reject"},
-    {FI_WEFT_E_DISCONNECT, kCall, 0, "rdma_disconnect"},
     {FI_WEFT_E_SET_OPTION, kCall, 0, "rdma_set_option"},
     {FI_WEFT_E_CONNECT_FAILED, kEvent, FI_ECONNABORTED,
      "the connection failed while it was being set up"},

@@ -133,7 +133,7 @@ constexpr Definition kDefinitions[] = {
     {"CACHE_SIZE", "The memory that a domain's registration cache keeps pinned",
      "a size up to 1T, such as 256M, or 0 for no cache", "1G",
      read_number<&Settings::cache_size, kSizeUnits, 0, kTi>},
-    {"STATS", "Log each endpoint's statistics, at level info, when it closes",
+    {"STATS", "Log each engine endpoint's statistics, at level info, when it closes",
      "on, yes, true or 1, or off, no, false or 0", "off", read_statistics},
 };
 

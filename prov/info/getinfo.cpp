@@ -39,8 +39,8 @@ void store(const Address& address, void*& field, size_t& length) {
   length = address.size();
 }
 
-InfoList make_entry(const Attributes& answer, const Route& route, uint32_t version) {
-  InfoList entry(allocated(fi_allocinfo()));
+OwnedInfo make_entry(const Attributes& answer, const Route& route, uint32_t version) {
+  OwnedInfo entry(allocated(fi_allocinfo()));
   entry->caps = answer.caps;
   entry->mode = answer.mode;
   *entry->tx_attr = answer.tx;
@@ -112,7 +112,7 @@ bool suits_provider(uint64_t flags, const fi_info* hints) {
 
 }  // namespace
 
-Result<InfoList> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
+Result<OwnedInfo> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
                           const fi_info* hints, const verbs::Port* only_port) {
   if (!suits_provider(flags, hints)) return no_data();
   // Ports come before names, so that a machine without RDMA never waits for a name server.
@@ -126,7 +126,7 @@ Result<InfoList> get_info(uint32_t version, const char* node, const char* servic
   const std::vector<Route> routes =
       routes_over(*ports, *addressing, request.domain.name, only_port);
 
-  InfoList list;
+  OwnedInfo list;
   fi_info* last = nullptr;
   for (const Kind kind : kKinds) {
     for (const Route& route : routes) {

@@ -1,20 +1,15 @@
 // fi_getinfo: an entry for each kind of endpoint on each port that suits the request.
 #pragma once
 
-#include <rdma/fabric.h>
-
-#include <memory>
-
 #include "base/error.hpp"
+#include "object/owned_info.hpp"
 #include "verbs/port.hpp"
 
 namespace weft::info {
 
-using InfoList = std::unique_ptr<fi_info, std::integral_constant<void (*)(fi_info*), fi_freeinfo>>;
-
 /// Never an empty list: that is FI_ENODATA, and the reasons are in the log.
 /// `only_port` may be null.
-Result<InfoList> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
+Result<OwnedInfo> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
                           const fi_info* hints, const verbs::Port* only_port);
 
 }  // namespace weft::info

@@ -9,13 +9,13 @@
 #include <span>
 
 #include "base/error.hpp"
+#include "verbs/port.hpp"
 
 namespace weft {
 
 class Counter;
 
-/// The most local or remote pieces in one operation, on any path.
-inline constexpr size_t kIovLimit = 4;
+using verbs::kIovLimit;
 
 /// Set by the fi_inject family, which reports no success whatever the endpoint's flags say.
 /// libfabric leaves the top four flag bits to providers.

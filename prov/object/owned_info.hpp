@@ -1,4 +1,4 @@
-// An fi_info that is freed with its owner.
+// An fi_info, or a list of them, that is freed with its owner.
 #pragma once
 
 #include <rdma/fabric.h>

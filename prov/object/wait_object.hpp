@@ -64,7 +64,6 @@ class WaitObject : Pinned {
   /// block, once, after an interrupt() that no blocking call has taken.
   Result<> arm();
   bool has_descriptor() const { return kind_ == FI_WAIT_FD; }
-  bool is_armed() const { return armed_; }
 
   /// fi_cq_signal. Ends every blocking call, or the next one if there is none. Any thread may call
   /// it at any time.

@@ -17,7 +17,6 @@ struct Port;
 
 // What the InfiniBand CM's messages leave for private data in the TCP port space.
 inline constexpr size_t kConnectDataLimit = 56;
-inline constexpr size_t kAcceptDataLimit = 196;
 inline constexpr size_t kRejectDataLimit = 148;
 
 /// A copy of an event that has been acknowledged, so a handler may destroy the id.

@@ -49,11 +49,11 @@ Result<ibv_context*> own_context(ibv_context* librdmacms) {
 uint32_t probe_inline(const Port& port) {
   constexpr uint32_t kMost = 256;  // Beyond this, copying into the request stops paying.
   constexpr uint32_t kStep = 16;
-  constexpr int kPieces = 4;  // Some devices share a request's room between pieces and bytes.
   const Owned<ibv_pd> domain(ibv_alloc_pd(port.context));
   const Owned<ibv_cq> queue(ibv_create_cq(port.context, 2, nullptr, nullptr, 0));
   if (!domain || !queue) return 0;
-  const auto pieces = static_cast<uint32_t>(std::min(port.device.max_sge, kPieces));
+  // Some devices share a request's room between pieces and bytes.
+  const auto pieces = static_cast<uint32_t>(std::min<size_t>(port.device.max_sge, kIovLimit));
   for (uint32_t bytes = kMost; bytes > 0; bytes -= kStep) {
     ibv_qp_init_attr wanted = {.send_cq = queue.get(),
                                .recv_cq = queue.get(),

@@ -12,6 +12,9 @@
 
 namespace weft::verbs {
 
+/// The most local or remote pieces in one operation, on any path.
+inline constexpr size_t kIovLimit = 4;
+
 /// An IP address that leads to a port.
 struct PortAddress {
   Address address;

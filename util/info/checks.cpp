@@ -205,7 +205,7 @@ Finding judge_userfaultfd(const Settings& settings) {
 bool lists_weft(uint64_t flags) {
   fi_info* first = nullptr;
   if (fi_getinfo(kApiVersion, nullptr, nullptr, flags, nullptr, &first) != 0) return false;
-  const info::InfoList list(first);
+  const OwnedInfo list(first);
   for (const fi_info* entry = first; entry != nullptr; entry = entry->next) {
     if (std::strcmp(entry->fabric_attr->prov_name, "weft") == 0) return true;
   }

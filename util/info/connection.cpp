@@ -16,7 +16,6 @@
 namespace weft::tool {
 namespace {
 
-using info::InfoList;
 using std::string;
 
 /// Many full packets, which a switch with too small an MTU drops.
@@ -54,12 +53,12 @@ void open(Handle<T>& handle, const char* name, auto call, Arguments... arguments
 string name_of(const void* address) { return Address::from(address)->text().c_str(); }
 
 /// A port at the end of the host outranks --port.
-InfoList find_endpoint(const string& host, const string& port, bool passive) {
+OwnedInfo find_endpoint(const string& host, const string& port, bool passive) {
   const auto addresses = resolve_all(host.c_str(), nullptr, AF_UNSPEC, false, passive);
   if (!addresses) {
     throw Trouble{'"' + host + "\" can't be resolved", "Give a known name or an IP address."};
   }
-  const InfoList hints(fi_allocinfo());
+  const OwnedInfo hints(fi_allocinfo());
   require(hints ? 0 : -FI_ENOMEM, "fi_allocinfo");
   hints->caps = FI_MSG;
   hints->ep_attr->type = FI_EP_MSG;
@@ -73,7 +72,7 @@ InfoList find_endpoint(const string& host, const string& port, bool passive) {
         (passive ? "no RDMA port has the address " : "no RDMA port has a route to ") + host,
         "Use an address that weft-info lists on the listening host."};
   }
-  return InfoList(found);
+  return OwnedInfo(found);
 }
 
 class Side {
@@ -105,7 +104,7 @@ class Side {
     require(fi_getname(&listener_->fid, &name, &length), "fi_getname");
     fprintf(stderr, "weft-info: listening at %s\n", name_of(&name).c_str());
 
-    const InfoList request(await_event(FI_CONNREQ, -1));
+    const OwnedInfo request(await_event(FI_CONNREQ, -1));
     open_endpoint(*request);
     require(fi_accept(endpoint_.get(), nullptr, 0), "fi_accept");
     await_event(FI_CONNECTED, timeout_);
@@ -204,7 +203,7 @@ class Side {
 Finding test_connection(const Options& options) {
   try {
     const bool passive = options.listen.has_value();
-    const InfoList info =
+    const OwnedInfo info =
         find_endpoint(passive ? *options.listen : *options.connect, options.port, passive);
     Side side(*info, options.timeout);
     const string peer = passive ? side.answer(*info) : side.call(*info);

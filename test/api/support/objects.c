@@ -22,12 +22,6 @@ struct fid_eq** extra_eq(struct node* node, struct fi_eq_attr attr) {
   return eq;
 }
 
-struct fid_cq** extra_cq(struct node* node, struct fi_cq_attr attr) {
-  struct fid_cq** cq = closed_at_end();
-  assert_ok(fi_cq_open(node->domain, &attr, cq, NULL));
-  return cq;
-}
-
 struct fid_cntr** extra_counter(struct node* node, enum fi_wait_obj wait) {
   struct fid_cntr** counter = closed_at_end();
   assert_ok(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = wait}, counter, NULL));

@@ -8,7 +8,6 @@
 
 // Each of these points to a handle that is closed when the test ends, unless CLOSE has cleared it.
 struct fid_eq** extra_eq(struct node* node, struct fi_eq_attr attr);
-struct fid_cq** extra_cq(struct node* node, struct fi_cq_attr attr);
 struct fid_cntr** extra_counter(struct node* node, enum fi_wait_obj wait);
 struct fid_av** extra_av(struct node* node, struct fi_av_attr* attr);
 /// A cleared handle of any type, for the test to open.
