@@ -55,8 +55,6 @@ static void ask_under_the_limit(struct process* parent) {
   ask(start_child(answer_under_the_limit));
 }
 
-// Only children are limited: once a process's capabilities change, Linux refuses it the device
-// files that it had open, and librdmacm keeps those for good.
 TEST(a_message_larger_than_both_sides_limit_arrives) {
   require_lock_limit(kOrdinaryLimit);
   struct process* child = start_child(ask_under_the_limit);
@@ -89,11 +87,16 @@ static void exchange_many(struct process* other) {
   for (size_t i = 0; i < kMessages; ++i) assert_pattern(received + i * MIB, MIB, i);
 }
 
-TEST(messages_that_together_exceed_the_limit_arrive) {
-  require_lock_limit(kOrdinaryLimit);
+static void exchange_many_with_a_child(struct process* parent) {
+  (void)parent;
   struct process* child = start_child(exchange_many);
   exchange_many(child);
   join_child(child);
+}
+
+TEST(messages_that_together_exceed_the_limit_arrive) {
+  require_lock_limit(kOrdinaryLimit);
+  join_child(start_child(exchange_many_with_a_child));
 }
 
 static const size_t kRegionSize = 4 * MIB;

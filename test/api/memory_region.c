@@ -86,13 +86,19 @@ TEST(bad_requests_are_refused_with_their_reason) {
   assert_null(mr);
 }
 
-TEST(the_lock_limit_is_named_when_it_refuses_a_region) {
-  struct node* node = open_resources(DEVICE_KEYS);
+static void register_under_a_lock_limit(struct process* parent) {
+  (void)parent;
   limit_locked_memory(MIB);
+  struct node* node = open_resources(DEVICE_KEYS);
   capture_log();
   assert_returns(try_register(node, map_pages(2 * MIB), 2 * MIB, kRemote, 0), -FI_ENOMEM);
   expect_logged("ulimit -l");
   assert_ok(try_register(node, map_pages(64 * KIB), 64 * KIB, kRemote, 0));
+}
+
+TEST(the_lock_limit_is_named_when_it_refuses_a_region) {
+  require_lock_limit(MIB);
+  join_child(start_child(register_under_a_lock_limit));
 }
 
 TEST(a_raw_key_maps_back_to_the_key) {

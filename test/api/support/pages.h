@@ -15,7 +15,8 @@ __attribute__((returns_nonnull)) char* map_file(size_t size, int sharing, int* d
 bool has_userfaultfd(void);
 
 /// Until the test ends, this thread and those that it starts have an ordinary user's privileges,
-/// and the process may pin only so much.
+/// and the process may pin only so much. Call it in a child that has yet to open the device: once a
+/// process's capabilities change, Linux refuses it the device files that librdmacm keeps for good.
 void limit_locked_memory(size_t bytes);
 /// Skips the test if a child couldn't set this limit.
 void require_lock_limit(size_t bytes);
