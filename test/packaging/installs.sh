@@ -68,7 +68,7 @@ else
   skip "installed from a clone, weft runs the MPI example" "the source is no git checkout"
 fi
 behaviour="with no RDMA device, an installed weft changes nothing for other providers"
-if compgen -G '/sys/class/infiniband_verbs/uverbs*' >/dev/null; then
+if compgen -G '/dev/infiniband/uverbs*' >/dev/null; then
   skip "$behaviour" "this machine has one"
 else
   check "$behaviour" changes_nothing_without_a_device

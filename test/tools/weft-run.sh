@@ -44,14 +44,14 @@ warns_without_an_address() {
 # Makes a copy of weft-run that sees a made-up sysfs, in which the address of ethN or ibN is 192.0.2.N.
 make_up_devices() {
   local class=$scratch/class port
-  mkdir -p "$scratch/bin" "$class/infiniband_verbs/uverbs0" \
+  mkdir -p "$scratch/bin" "$scratch/dev/uverbs0" \
     "$class"/infiniband/{mlx4_0/{ports/{1,2},device/net/ib{1,2}},mlx5_0/ports/1/gid_attrs/ndevs}
   for port in "$class"/infiniband/*/ports/*; do echo '4: ACTIVE' >"$port/state"; done
   echo 0 >"$class/infiniband/mlx4_0/device/net/ib1/dev_port"
   echo 1 >"$class/infiniband/mlx4_0/device/net/ib2/dev_port"
   echo eth3 >"$class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/0"
   printf '#!/bin/bash\necho "1: $6 inet 192.0.2.${6: -1}/24"\n' >"$scratch/bin/ip"
-  sed "s|/sys/class|$class|g" "$weft_run" >"$scratch/bin/weft-run"
+  sed "s|/sys/class|$class|g; s|/dev/infiniband|$scratch/dev|" "$weft_run" >"$scratch/bin/weft-run"
   chmod +x "$scratch"/bin/*
 }
 
@@ -64,6 +64,12 @@ selects() {
   done
 }
 
+falls_back_without_device_files() {
+  rmdir "$scratch/dev/uverbs0" &&
+    equal softnic "$(fresh "$scratch/bin/weft-run" printenv WEFT_DEVICE 2>"$scratch/err")" &&
+    grep 'no RDMA device; using softnic' "$scratch/err"
+}
+
 check "arguments stay text" keeps_arguments
 check "the exit status is the command's" exits_with 42 "$weft_run" sh -c 'exit 42'
 check "the command keeps the process, and so gets its signals" becomes_the_command
@@ -71,6 +77,13 @@ check "a missing command gives 127" exits_with 127 "$weft_run" "$scratch/absent"
 check "softnic is announced in one line, and preloaded once" announces_softnic_once
 check "another provider can be selected" \
   equal 'verbs;ofi_rxm' "$(fresh "$weft_run" --provider 'verbs;ofi_rxm' printenv FI_PROVIDER)"
+check "an inner weft-run's provider reaches every MPI" equal $'verbs\nverbs' \
+  "$(fresh "$weft_run" "$weft_run" --provider verbs \
+    printenv I_MPI_OFI_PROVIDER OMPI_MCA_opal_common_ofi_provider_include)"
+check "variables with everyday names pass through" equal $'a\nb\nc' \
+  "$(fresh provider=a soft=b softnic=c "$weft_run" printenv provider soft softnic)"
+check "AddressSanitizer is told to accept the preloaded library" equal a=1:verify_asan_link_order=0 \
+  "$(fresh ASAN_OPTIONS=a=1 "$weft_run" --soft "$weft_run" printenv ASAN_OPTIONS)"
 check "the user's settings are kept, except the provider" keeps_user_settings
 check "Open MPI's refusal of root is left alone" \
   exits_with 1 fresh "$weft_run" printenv OMPI_ALLOW_RUN_AS_ROOT
@@ -84,6 +97,7 @@ check "FI_WEFT_IFACE names interfaces, devices or ports, in any case" \
 check "a port's name selects that port's interface" selects 192.0.2.2 mlx4_0:2
 check "commas or spaces separate the names" selects 192.0.2.2 ib9,ib2 'ib9 ib2' $' ib9,\tib2 '
 check "only a whole name matches" selects '' ib mlx5 mlx5_0:2 '*'
+check "with no device files, softnic stands in and says so" falls_back_without_device_files
 if [[ $WEFT_DEVICE != softnic ]]; then
   check "a real device is used without a word, and its address found" finds_the_device
   check "a device without a usable address is reported" warns_without_an_address

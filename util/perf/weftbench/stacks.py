@@ -60,7 +60,7 @@ def settings_for(provider: str) -> dict[str, str]:
 
 
 def has_rdma_device() -> bool:
-    return any(Path("/sys/class/infiniband_verbs").glob("uverbs*"))
+    return any(Path("/dev/infiniband").glob("uverbs*"))
 
 
 def _is_soft_roce() -> bool:
