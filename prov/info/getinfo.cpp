@@ -113,7 +113,7 @@ bool suits_provider(uint64_t flags, const fi_info* hints) {
 }  // namespace
 
 Result<OwnedInfo> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
-                          const fi_info* hints, const verbs::Port* only_port) {
+                           const fi_info* hints, const verbs::Port* only_port) {
   if (!suits_provider(flags, hints)) return no_data();
   // Ports come before names, so that a machine without RDMA never waits for a name server.
   Result<std::vector<verbs::Port>> ports = verbs::usable_ports();

@@ -10,6 +10,6 @@ namespace weft::info {
 /// Never an empty list: that is FI_ENODATA, and the reasons are in the log.
 /// `only_port` may be null.
 Result<OwnedInfo> get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
-                          const fi_info* hints, const verbs::Port* only_port);
+                           const fi_info* hints, const verbs::Port* only_port);
 
 }  // namespace weft::info

@@ -65,7 +65,7 @@ class TriggerQueue final : Driver, Pinned {
   size_t drop(const Chosen& chosen) noexcept {
     const size_t waiting = std::erase_if(waiting_, [&](const auto& entry) {
       const bool dropped = chosen(*entry.second.front());
-      if (dropped) --entry.first.first->triggers_;
+      if (dropped) --entry.first.first->followers_;
       return dropped;
     });
     return waiting + due_.remove_if([&](const auto& trigger) { return chosen(*trigger); });

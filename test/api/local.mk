@@ -37,6 +37,7 @@ check_PROGRAMS += $(CONTROL_TESTS)
 TESTS += $(CONTROL_TESTS)
 THREADED_TESTS += test/api/event_queue test/api/counter test/api/trigger test/api/waiting
 GUEST_TESTS += test/api/memory_region test/api/waiting
+LONG_GUEST_TESTS += test/api/trigger
 test_api_domain_LDADD = $(API_SUPPORT)
 test_api_event_queue_LDADD = $(API_SUPPORT)
 test_api_completion_queue_LDADD = $(API_SUPPORT)
@@ -52,3 +53,8 @@ GUEST_TESTS += test/api/getinfo
 test_api_getinfo_SOURCES = test/api/getinfo_fixture.h test/api/getinfo_hints.c \
   test/api/getinfo_ports.c
 test_api_getinfo_LDADD = $(API_SUPPORT)
+
+check_PROGRAMS += test/api/traffic_class
+TESTS += test/api/traffic_class
+test_api_traffic_class_LDADD = $(API_SUPPORT)
+test_api_traffic_class_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic

@@ -50,6 +50,15 @@ TEST(a_blocking_read_sleeps_until_a_message_comes) {
   }
 }
 
+TEST(a_yielding_read_times_out_or_returns_the_message) {
+  const struct pair p = open_pair(OPTIONS(.wait = FI_WAIT_YIELD));
+  assert_returns(fi_cq_sread(p.b->rx_cq, blank(48), 1, NULL, 10), -FI_EAGAIN);
+  p.b->asleep = true;
+  struct worker* reader = start_worker(read_blocking, p.b->rx_cq);
+  pass_message(p, 1);
+  assert_int_equal(join_worker(reader), 1);
+}
+
 TEST(a_cq_without_a_wait_object_refuses_to_block) {
   struct node* node = open_resources(OPTIONS());
   assert_returns(read_blocking(node->rx_cq), -FI_EINVAL);

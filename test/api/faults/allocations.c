@@ -22,7 +22,7 @@
   })
 
 static uintptr_t weft_start, weft_end;
-static _Atomic int64_t held;
+static _Atomic int64_t held, mapped;
 static _Atomic int64_t countdown = -1;
 static atomic_bool failed;
 
@@ -43,7 +43,9 @@ void watch_allocations(void) {
   assert_true(dl_iterate_phdr(find_weft, NULL));
 }
 
-int64_t bytes_held_by_weft(void) { return held; }
+int64_t bytes_held_by_weft(void) { return held + mapped; }
+
+int64_t bytes_mapped_by_weft(void) { return mapped; }
 
 void fail_allocation(int64_t number) {
   failed = false;
@@ -99,12 +101,12 @@ static int64_t in_pages(size_t size) {
 EARLY void* mmap(void* address, size_t size, int protection, int flags, int file, off_t offset) {
   if (must_fail(CALLER)) return MAP_FAILED;
   void* mapping = NEXT(mmap, "mmap")(address, size, protection, flags, file, offset);
-  if (mapping != MAP_FAILED && is_weft(CALLER)) held += in_pages(size);
+  if (mapping != MAP_FAILED && is_weft(CALLER)) mapped += in_pages(size);
   return mapping;
 }
 
 EARLY int munmap(void* address, size_t size) {
-  if (is_weft(CALLER)) held -= in_pages(size);
+  if (is_weft(CALLER)) mapped -= in_pages(size);
   return NEXT(munmap, "munmap")(address, size);
 }
 

@@ -11,6 +11,8 @@ void watch_allocations(void);
 
 /// Heap blocks with their overhead, and mappings. Only differences mean anything.
 int64_t bytes_held_by_weft(void);
+/// The mappings alone, which LeakSanitizer does not watch.
+int64_t bytes_mapped_by_weft(void);
 
 /// Makes weft's Nth request from now fail, or with 0 none.
 void fail_allocation(int64_t number);

@@ -44,6 +44,43 @@ TEST(a_sender_may_exit_right_after_its_completions_and_injects) {
   receive_everything(send_and_exit);
 }
 
+enum { kThrottledSize = 100, kThrottledCount = 50 };
+
+/// The first inject spends the receiver's budget, so it keeps the payloads of the others.
+static struct node* inject_while_throttled(struct process* parent) {
+  struct node* node = open_node(OPTIONS(.tx_flags = FI_DELIVERY_COMPLETE));
+  meet(parent, node);
+  for (size_t i = 0; i < kThrottledCount; ++i) {
+    POST(fi_tinject(node->ep, patterned(kThrottledSize, i), kThrottledSize, node->peer, i));
+    if (i == 0) expect_sent(post_send(node, node->peer, kThrottledCount, 0));
+  }
+  assert_int_equal(statistics_of(node).sent_rendezvous.messages, kThrottledCount - 1);
+  synchronize(parent);
+  return node;
+}
+
+static void inject_and_close(struct process* parent) { close_node(inject_while_throttled(parent)); }
+
+static void inject_and_exit(struct process* parent) {
+  inject_while_throttled(parent);
+  exit(0);
+}
+
+TEST(injects_whose_payloads_stayed_with_the_sender_survive_its_close_or_exit) {
+  set_variable("FI_WEFT_UNMATCHED_LIMIT", "0");
+  for (int exits = 0; exits < 2; ++exits) {
+    struct node* node = open_node(OPTIONS());
+    struct process* child = start_child(exits ? inject_and_exit : inject_and_close);
+    meet(child, node);
+    synchronize(child);
+    drive_for(100);
+    for (size_t i = 0; i < kThrottledCount; ++i) {
+      expect_received(post_receive(node, FI_ADDR_UNSPEC, i, kThrottledSize));
+    }
+    join_child(child);
+  }
+}
+
 TEST(what_a_leaving_sender_owes_survives_link_breaks) {
   require_softnic();
   set_variable("WEFT_SOFTNIC_BREAK_RATE", "60");

@@ -22,7 +22,8 @@ test_api_faults_malformed_SOURCES = test/api/faults/malformed.c \
   test/api/faults/stranger.c test/api/faults/stranger.h
 
 ALLOCATION_WATCH = test/api/faults/allocations.c test/api/faults/allocations.h
-test_api_faults_sweep_SOURCES = test/api/faults/sweep.c $(ALLOCATION_WATCH)
+test_api_faults_sweep_SOURCES = test/api/faults/sweep.c test/api/faults/scenarios.c \
+  test/api/faults/scenarios.h $(ALLOCATION_WATCH)
 test_api_faults_sweep_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 test_api_faults_scale_SOURCES = test/api/faults/scale.c $(ALLOCATION_WATCH)
 test_api_faults_scale_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic

@@ -58,16 +58,20 @@ static size_t post_stuck_operations(struct node* node, const struct region* regi
   return count;
 }
 
-static void expect_each_to_fail_once(struct fid_cq* cq, size_t count) {
+/// Returns the first one's prov_errno.
+static int expect_each_to_fail_once(struct fid_cq* cq, size_t count) {
   bool* ended = blank(count);
+  int cause = 0;
   for (size_t i = 0; i < count; ++i) {
     const struct completion completion = next_completion(cq);
     assert_int_not_equal(completion.err, 0);
     assert_in_range(number_of(completion.context), 0, count - 1);
     assert_false(ended[number_of(completion.context)]);
     ended[number_of(completion.context)] = true;
+    if (i == 0) cause = completion.prov_errno;
   }
   expect_no_completion(cq);
+  return cause;
 }
 
 static void expect_one_peer_down_event(struct node* node) {
@@ -267,7 +271,8 @@ static void restart_victim(bool noticed) {
   successor->peer = insert_node(successor, node);
   const struct message* greeting = post_send(successor, successor->peer, 1, kInlineSize);
   node->asleep = false;
-  expect_each_to_fail_once(node->tx_cq, count);
+  const int cause = expect_each_to_fail_once(node->tx_cq, count);
+  assert_true(cause == FI_WEFT_E_NO_LISTENER || (!noticed && cause == FI_WEFT_E_PEER_RESTARTED));
   expect_received(post_receive(node, FI_ADDR_UNSPEC, 1, kInlineSize));
   expect_sent(greeting);
 
