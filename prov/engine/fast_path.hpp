@@ -132,14 +132,16 @@ namespace weft::engine {
   return true;
 }
 
-[[gnu::always_inline]] inline bool Inbox::try_deliver(const Session& session,
+[[gnu::always_inline]] inline bool Inbox::try_deliver(Session& session,
                                                       const wire::Header& header,
                                                       wire::Bytes payload) {
   const bool tagged = (header.control & wire::kTagged) != 0;
   const uint64_t tag = tagged ? header.tag.value() : 0;
   Matcher& matcher = matcher_for(tagged);
   auto* receive = static_cast<Receive*>(matcher.find_receive(session.source(), tag));
-  if (receive == nullptr || !receive->plain || payload.size() > receive->capacity) [[unlikely]]
+  if (receive == nullptr) [[unlikely]]
+    return try_store(session, header, payload.size());
+  if (!receive->plain || payload.size() > receive->capacity) [[unlikely]]
     return false;
 
   matcher.remove(*receive);

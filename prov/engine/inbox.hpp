@@ -65,8 +65,8 @@ class Inbox : Pinned {
 
   bool try_post(void* buffer, size_t length, fi_addr_t peer, uint64_t flags, uint64_t tag,
                 uint64_t ignore, void* context);
-  /// Delivers a whole message if a plain receive has room for it.
-  bool try_deliver(const Session& session, const wire::Header& header, wire::Bytes payload);
+  /// Delivers a whole message to a plain receive with room for it, or stores a short early one.
+  bool try_deliver(Session& session, const wire::Header& header, wire::Bytes payload);
 
   // ---- The application's side
 
@@ -127,6 +127,7 @@ class Inbox : Pinned {
   void release(Receive& shared, CompletionQueue* queue);
 
   // unmatched.cpp
+  bool try_store(Session& session, const wire::Header& header, size_t size) noexcept;
   Unmatched& store(Session& session, const Envelope& envelope, Unmatched::Form form, size_t size);
   void claim(Unmatched& message, void* context);
   void discard(Unmatched& message);

@@ -70,7 +70,7 @@ Pattern* Matcher::find_among_kinds(Source source, uint64_t tag) {
 }
 
 void Matcher::prepare_to_add() {
-  if (waiting_count_ < by_tag_.size()) return;
+  if (is_prepared_to_add()) return;
   Table<Label, BySource> by_source(by_tag_.bits() + 1);
   by_tag_ = Table<Label, ByTag>(by_tag_.bits() + 1);
   by_source_ = std::move(by_source);

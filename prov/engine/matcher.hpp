@@ -75,6 +75,7 @@ class Matcher : Pinned {
     ++posted_room_;
   }
 
+  bool is_prepared_to_add() const { return waiting_count_ < by_tag_.size(); }
   /// Call it before add(). May throw std::bad_alloc, which changes nothing.
   void prepare_to_add();
   void add(Label& label);

@@ -75,6 +75,19 @@ Unmatched& Inbox::store(Session& session, const Envelope& envelope, Unmatched::F
   return message;
 }
 
+/// Declines whatever store() would have to allocate for. The payload follows the header.
+[[gnu::noinline, gnu::flatten]] bool Inbox::try_store(Session& session, const wire::Header& header,
+                                                      size_t size) noexcept {
+  const uint32_t flags = header.control & (wire::kTagged | wire::kHasData);
+  const bool tagged = (flags & wire::kTagged) != 0;
+  if (size > kAlwaysEager || spare_.empty() || !matcher_for(tagged).is_prepared_to_add())
+    return false;
+  const Envelope envelope = {tagged ? header.tag.value() : 0, size, header.data, flags};
+  Unmatched& message = store(session, envelope, Unmatched::Form::kWhole, size);
+  copy_bytes(message.small.data(), &header + 1, size);
+  return true;
+}
+
 void Inbox::claim(Unmatched& message, void* context) {
   tagged_.remove(message);
   message.claimed = true;

@@ -14,7 +14,14 @@ from weftbench.counts import DEEP, MANY_PEERS
 BUILD = Path.cwd()
 
 # Instructions of weft's own code for one message, both sides together.
-BUDGETS = {"plain": 400, "open-mpi": 410, "mpich": 660, "direct": 229, "empty-read": 50}
+BUDGETS = {
+    "plain": 400,
+    "open-mpi": 410,
+    "mpich": 660,
+    "unmatched-by-tag": 800,
+    "direct": 229,
+    "empty-read": 50,
+}
 
 
 @functools.cache
