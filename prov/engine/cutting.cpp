@@ -38,7 +38,8 @@ wire::Header request_header(Type type, const Operation& operation) {
 Packet* Session::cut_queued() {
   Operation& operation = queue_.front();
   if (!operation.started && (operation.flags & FI_FENCE) != 0) {
-    if (!operation.probed && needs_receipt(operation)) return cut_receipt_request(operation);
+    if (!operation.probed && operation.holds == 1 && needs_receipt(operation))
+      return cut_receipt_request(operation);
     // When the probe completes, so has every request before it, signalled or not.
     if (!operation.probed && posted_ != 0) {
       Packet* probe = make_probe();
@@ -65,7 +66,7 @@ Packet* Session::cut_queued() {
 bool Session::needs_receipt(const Operation& fenced) const {
   const bool is_rma = fenced.step == Step::kWrite || fenced.step == Step::kRead;
   return is_rma && !rma_by_message_ && (fenced.flags & FI_DELIVERY_COMPLETE) != 0 &&
-         sent_ != sent_by_last_receipt_;
+         peer_lag() != 0;
 }
 
 /// It restates the throttle, as that frame is counted and changes nothing.
@@ -74,7 +75,6 @@ Packet* Session::cut_receipt_request(Operation& fenced) {
   Packet* packet = make_frame({wire::control(Type::kThrottle, wire::kWantsAck), throttle});
   if (packet == nullptr) return nullptr;
   entrust(*packet, fenced, Watch::kAck);
-  sent_by_last_receipt_ = sent_ + 1;
   return packet;
 }
 

@@ -132,8 +132,7 @@ namespace weft::engine {
   return true;
 }
 
-[[gnu::always_inline]] inline bool Inbox::try_deliver(Session& session,
-                                                      const wire::Header& header,
+[[gnu::always_inline]] inline bool Inbox::try_deliver(Session& session, const wire::Header& header,
                                                       wire::Bytes payload) {
   const bool tagged = (header.control & wire::kTagged) != 0;
   const uint64_t tag = tagged ? header.tag.value() : 0;
@@ -160,7 +159,8 @@ namespace weft::engine {
 }
 
 [[gnu::always_inline]] inline void Session::hear(uint32_t control) {
-  if (!unacknowledged_.empty()) acknowledge(control);
+  heard_ = control;
+  if (!unacknowledged_.empty()) acknowledge();
 }
 
 // ---- Acknowledging, which every message of MPICH's asks for

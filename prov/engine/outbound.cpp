@@ -10,6 +10,8 @@ using wire::Type;
 
 namespace {
 
+constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
+
 bool needs_signal(const Packet& packet) {
   if (packet.buffer != nullptr || packet.state.kind == Kind::kProbe) return true;
   if (packet.state.watch != Watch::kRetire) return false;
@@ -152,6 +154,8 @@ void Session::on_sent(Link& link, const ibv_wc& completion) {
   if (completion.status != IBV_WC_SUCCESS || completion.wr_id == 0) [[unlikely]]
     return on_send_failed(link, completion);
   retire_until(reinterpret_cast<const Packet*>(completion.wr_id)->next);
+  // The lag of a peer that says nothing must not wrap round to zero.
+  if (peer_lag() > kCountMask / 2) heard_ += (kCountMask / 4) << wire::kAckShift;
   if (fruitless_place_ == 0) fruitless_links_ = 0;
   if (has_backlog()) engine_.schedule(*this);
 }
@@ -191,10 +195,12 @@ void Session::retire(Packet& packet) {
   engine_.transmitter().give(packet);
 }
 
-void Session::acknowledge(uint32_t control) {
-  // The peer lags by far less than 2^24 frames: it has no more buffers than that.
-  constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
-  const uint32_t lag = (sent_ - (control >> wire::kAckShift)) & kCountMask;
+/// The frames that the peer has yet to acknowledge. When a frame of its own has just come, that is
+/// far less than kCountMask: it has no more buffers than that.
+uint32_t Session::peer_lag() const { return (sent_ - (heard_ >> wire::kAckShift)) & kCountMask; }
+
+void Session::acknowledge() {
+  const uint32_t lag = peer_lag();
   while (!unacknowledged_.empty() && sent_ - unacknowledged_.front()->sequence >= lag) {
     Packet& packet = unacknowledged_.pop();
     if (packet.operation == nullptr) {

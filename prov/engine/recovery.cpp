@@ -214,7 +214,8 @@ Result<> Session::confirm(uint32_t count) {
     if (packet->state.kind == Kind::kFrame) ++frames;
   }
   if (sent_ - count > frames) return fail(FI_WEFT_E_MALFORMED);
-  acknowledge(count << wire::kAckShift);
+  heard_ = count << wire::kAckShift;
+  acknowledge();
 
   Fifo<Packet> left;
   for (uint32_t arrived = frames - (sent_ - count); arrived != 0;) {

@@ -175,7 +175,8 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void on_post_failed(int status);
   void retire_until(Packet* end);
   void retire(Packet& packet);
-  void acknowledge(uint32_t control);
+  uint32_t peer_lag() const;
+  void acknowledge();
   void settle(Packet& packet, Error error);
   void lose(Packet& packet, Error error);
   void release_buffer(Packet& packet);
@@ -214,6 +215,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   uint32_t until_signal_;     // Requests that may yet go unsignalled.
   uint32_t sent_ = 0;         // Frames, as the peer counts them.
   uint32_t received_ = 0;
+  uint32_t heard_ = 0;  // The control word of the peer's last frame, with its count.
   Source source_ = kUnknownSource;
   fi_addr_t reported_source_ = FI_ADDR_NOTAVAIL;
   CompletionQueue* plain_queue_ = nullptr;  // Null unless a message needs nothing but an entry.
@@ -235,7 +237,6 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   uint32_t awaiting_ = 0;
   uint32_t buffers_held_ = 0;
   uint32_t frame_limit_ = 0;
-  uint32_t sent_by_last_receipt_ = 0;
   bool rma_by_message_ = false;
   bool throttled_ = false;  // The peer has no room for our payloads.
   bool refused_ = false;

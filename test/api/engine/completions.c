@@ -175,6 +175,18 @@ TEST(fenced_rma_at_delivery_level_waits_until_earlier_messages_are_delivered) {
   }
 }
 
+TEST(fenced_rma_does_not_wait_for_a_target_that_has_acknowledged_everything) {
+  const struct pair pair = open_linked_pair(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_FENCE));
+  const struct region* region = expose(pair.b, kInlineSize);
+  pass_message(pair.a, pair.b, kInlineSize);
+  pass_message(pair.b, pair.a, kInlineSize);
+  pair.b->asleep = true;
+  POST(write_with(pair.a, patterned(kInlineSize, 1), kInlineSize, region, NULL,
+                  FI_FENCE | FI_DELIVERY_COMPLETE));
+  expect_completion(pair.a->tx_cq, NULL);
+  assert_pattern(region->bytes, kInlineSize, 1);
+}
+
 TEST(automatic_progress_completes_transfers_that_nobody_drives) {
   const struct pair pair = open_pair(OPTIONS(.progress = FI_PROGRESS_AUTO));
   pair.a->asleep = pair.b->asleep = true;
