@@ -234,6 +234,13 @@ void Path::silence() {
   receives_.silence();
 }
 
+// A posted receive can't be taken back, and its buffer may be on a stack that exit() now uses.
+// Without its region, a message that arrives ends the connection instead.
+void Path::forget_application() {
+  silence();
+  if (!receives_.is_empty()) domain_.regions().revoke(FI_RECV);
+}
+
 void Path::settle(Domain::Guard& guard, Milliseconds limit) {
   progress();
   closing_ = true;
@@ -248,8 +255,10 @@ void Path::deliver_injects(Domain::Guard& guard, Milliseconds limit) {
   for (Milliseconds next_warning = kWarningInterval; arm() && sends_.holds_inject();) {
     const Milliseconds waited = now() - start;
     if (waited >= limit) {
-      return WEFT_WARN("%s has not taken every injected message within FI_WEFT_LINGER",
-                       connection_.peer_address().text().c_str());
+      return WEFT_WARN(
+          "%s has not taken every injected message within %s",
+          connection_.peer_address().text().c_str(),
+          limit == domain_.settings().linger ? "FI_WEFT_LINGER" : "FI_WEFT_PEER_TIMEOUT");
     }
     if (waited >= next_warning) {
       WEFT_WARN("still waiting for %s to take injected messages; FI_WEFT_LINGER sets a bound",

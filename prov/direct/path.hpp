@@ -68,7 +68,7 @@ class Path final : public Driver, public DataPath, Debtor, Pinned {
   [[gnu::cold]] void on_refused_receive(int status) noexcept;
   [[gnu::cold]] void attend() noexcept;
   [[gnu::cold]] void end(Error cause) noexcept;
-  void forget_application() override { silence(); }
+  void forget_application() override;
   void settle(Domain::Guard& guard, Milliseconds limit) override;
   void deliver_injects(Domain::Guard& guard, Milliseconds limit);
   void discard_arrivals();

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <mutex>
 #include <new>
 
@@ -12,6 +13,7 @@ namespace {
 struct Ledger {
   std::mutex mutex;
   List<Debtor, Open> debtors;
+  std::shared_mutex closing;
 };
 
 Ledger& ledger() {
@@ -20,15 +22,17 @@ Ledger& ledger() {
   return instance;
 }
 
-/// The thread that holds it may be the one that is exiting, from a signal handler.
-bool comes_free(std::mutex& mutex) {
-  constexpr Milliseconds kPatience = 100;
-  for (Milliseconds waited = 0; waited < kPatience; ++waited) {
-    if (const std::unique_lock lock(mutex, std::try_to_lock); lock) return true;
+/// With a limit, as the holder may be the thread that is exiting, from a signal handler.
+template <typename Mutex>
+std::unique_lock<Mutex> try_for(Mutex& mutex, Milliseconds patience) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  for (Milliseconds waited = 0; !lock && waited < patience && !lock.try_lock(); ++waited)
     wait_until_readable({}, 1);
-  }
-  return false;
+  return lock;
 }
+
+constexpr Milliseconds kLongestCall = 100;
+constexpr Milliseconds kLongestClose = 2000;
 
 }  // namespace
 
@@ -44,23 +48,27 @@ void Debtor::delist() {
   unlist<Open>(*this);
 }
 
+std::shared_lock<std::shared_mutex> Debtor::permit_closing() {
+  return std::shared_lock(ledger().closing);
+}
+
 void Debtor::settle_all() noexcept {
+  const auto closing = try_for(ledger().closing, kLongestClose);
+  if (!closing) return;
   List<Debtor, Open> open;
-  if (!comes_free(ledger().mutex)) return;
-  {
-    const std::lock_guard guard(ledger().mutex);
-    open.swap(ledger().debtors);
-  }
+  if (const auto lock = try_for(ledger().mutex, kLongestCall)) open.swap(ledger().debtors);
   open.remove_if([](const Debtor& debtor) {
-    return debtor.process_ != getpid() || !comes_free(debtor.home_->mutex());
+    return debtor.process_ != getpid() || !try_for(debtor.home_->mutex(), kLongestCall);
   });
   for (Debtor& debtor : open) {
     const Domain::Guard guard(*debtor.home_);
     debtor.forget_application();
   }
+  const Milliseconds start = now();
   for (Debtor& debtor : open) {
     Domain::Guard guard(*debtor.home_);
-    debtor.settle(guard, debtor.home_->settings().peer_timeout);
+    const Milliseconds left = debtor.home_->settings().peer_timeout - (now() - start);
+    debtor.settle(guard, std::max<Milliseconds>(left, 0));
   }
 }
 

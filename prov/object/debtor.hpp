@@ -3,6 +3,8 @@
 
 #include <sys/types.h>
 
+#include <shared_mutex>
+
 #include "base/list.hpp"
 #include "object/domain.hpp"
 
@@ -14,6 +16,9 @@ class Debtor : public Hook<Open> {
  public:
   /// Settles every debtor that the application left open.
   static void settle_all() noexcept;
+  /// Whoever may destroy a debtor holds this, and takes it before the domain's lock. It waits while
+  /// settle_all() runs, whose own events may be what prompts another thread to close.
+  [[nodiscard]] static std::shared_lock<std::shared_mutex> permit_closing();
 
  protected:
   ~Debtor() = default;

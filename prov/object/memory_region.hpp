@@ -32,6 +32,7 @@ class MemoryRegion : public fid_mr, public Object {
   static Result<std::unique_ptr<MemoryRegion>> open(Domain& domain, const Request& request);
   /// The first step of fi_close, under the domain's lock: no peer's access passes the table now.
   void retire() noexcept;
+  void deregister() noexcept { registration_.reset(); }
 
   static MemoryRegion& of(void* descriptor) { return *static_cast<MemoryRegion*>(descriptor); }
 

@@ -82,4 +82,11 @@ void RegionTable::remove(MemoryRegion& region) noexcept {
   open_.erase(&region);
 }
 
+void RegionTable::revoke(uint64_t rights) noexcept {
+  for (const void* descriptor : open_) {
+    MemoryRegion& region = *find(descriptor);
+    if ((region.access() & rights) != 0) region.deregister();
+  }
+}
+
 }  // namespace weft

@@ -41,6 +41,8 @@ class RegionTable {
   /// Settles the region's key, which comes in as the device's or as the requested one.
   Result<> add(MemoryRegion& region);
   void remove(MemoryRegion& region) noexcept;
+  /// For a process that exits: takes every region that has one of these rights from the device.
+  void revoke(uint64_t rights) noexcept;
 
  private:
   int mode_;

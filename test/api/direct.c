@@ -479,6 +479,45 @@ TEST(closing_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inj
 
 TEST(exiting_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inject_and_exit); }
 
+static long close_on_shutdown(void* argument) {
+  const struct node* node = argument;
+  uint32_t type = 0;
+  struct fi_eq_cm_entry entry;
+  while (fi_eq_read(node->eq, &type, &entry, sizeof entry, 0) < 0 || type != FI_SHUTDOWN) {
+  }
+  return fi_close(entry.fid);
+}
+
+static void exit_beside_a_thread_that_closes(struct process* parent) {
+  pthread_detach(thread_of(start_worker(close_on_shutdown, call_and_inject(parent))));
+  exit_watched(parent);
+}
+
+TEST(another_thread_may_close_an_endpoint_while_exit_waits_for_it) {
+  struct process* child = start_child(exit_beside_a_thread_that_closes);
+  struct node* node = accept_injector(child);
+  synchronize(child);
+  await_sleep_in_exit(child);
+  assert_ok(fi_shutdown(node->ep, 0));
+  join_child(child);
+}
+
+static void exit_with_a_receive_posted(struct process* parent) {
+  struct node* node = call_and_inject(parent);
+  receive_into(node, sink(node, kSmall), 0);
+  exit_watched(parent);
+}
+
+TEST(a_message_does_not_land_in_a_buffer_of_a_process_that_is_exiting) {
+  struct process* child = start_child(exit_with_a_receive_posted);
+  struct node* node = accept_injector(child);
+  synchronize(child);
+  await_sleep_in_exit(child);
+  POST(send_with(node, source(node, kSmall, 1), 1, 0));
+  expect_failure(node->tx_cq, context_of(1));
+  join_child(child);
+}
+
 TEST(two_ends_that_close_with_untaken_injects_dont_wait_for_each_other) {
   struct process* child = start_child(inject_and_close);
   struct node* node = accept_injector(child);

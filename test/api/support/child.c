@@ -106,6 +106,27 @@ fi_addr_t meet(struct process* other, struct node* node) {
   return node->peer = insert_name(node, &name);
 }
 
+void exit_watched(struct process* parent) {
+  const char token = 0;
+  tell(parent, token);
+  exit(0);
+}
+
+static bool is_asleep(const struct process* process) {
+  char text[256];
+  (void)snprintf(text, sizeof text, "/proc/%d/stat", process->id);
+  FILE* file = fopen(text, "r");
+  const bool asleep = file && fgets(text, sizeof text, file) && strstr(text, ") S ");
+  if (file) (void)fclose(file);
+  return asleep;
+}
+
+void await_sleep_in_exit(struct process* child) {
+  char token = 0;
+  hear(child, token);
+  AWAIT(is_asleep(child));
+}
+
 void serve_forever(void) {
   for (;;) drive_for(INT32_MAX);
 }

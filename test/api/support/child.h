@@ -34,6 +34,9 @@ void hear_bytes(struct process* other, void* bytes, size_t size);
 void synchronize(struct process* other);
 /// Both call it. Swaps addresses, and sets and returns `node->peer`.
 fi_addr_t meet(struct process* other, struct node* node);
+/// A child calls the first, and its parent the second, which returns once exit() is waiting.
+__attribute__((noreturn)) void exit_watched(struct process* parent);
+void await_sleep_in_exit(struct process* child);
 /// For a child: drives its nodes until it is killed.
 __attribute__((noreturn)) void serve_forever(void);
 
