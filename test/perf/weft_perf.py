@@ -176,6 +176,14 @@ class Traffic(Case):
             self.assertEqual(len(self.rows(*peer, "-p", "raw", "-s", "8,64k", "-c", *BRIEFLY)), 2)
             self.assertEqual(server.wait(timeout=60), 0)
 
+    def test_an_address_may_have_brackets_and_end_in_a_port(self) -> None:
+        for form in ("{}:{}", "[{}]:{}"):
+            with self.subTest(form), listener() as (server, port):
+                peer = f"--connect={form.format(LOOPBACK, port)}"
+                self.assertEqual(len(self.rows(peer, "-p", "raw", "-s", "8", *BRIEFLY)), 1)
+                self.assertEqual(server.wait(timeout=60), 0)
+        self.assertIn("from 0 to 65535", run(f"--connect={LOOPBACK}:65536").stderr)
+
 
 def is_sure(row: Any) -> bool:
     """How many words one atomic may carry is up to the provider."""

@@ -34,7 +34,8 @@ int open_socket(const char* purpose, const std::string& host, uint16_t port, Use
     close(candidate);
   }
   throw system_failure(
-      std::string("can't ") + purpose + " " + host + " port " + std::to_string(port), error);
+      std::string("can't ") + purpose + " " + host + " port " + std::to_string(port_of(*addresses)),
+      error);
 }
 
 }  // namespace

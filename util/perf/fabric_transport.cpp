@@ -300,7 +300,8 @@ std::unique_ptr<Transport> open_fabric(const Workload& workload, const std::stri
   }
   if (!info) {
     throw Unavailable(std::string("no such ") + name_of(workload.endpoint) + " endpoint" +
-                      (address.empty() ? "" : " at " + address) + "; FI_LOG_LEVEL=info says why");
+                      (address.empty() ? "" : " at " + address) +
+                      "; weft-info or FI_LOG_LEVEL=info says why");
   }
   if (info->domain_attr->threading != FI_THREAD_DOMAIN) {
     throw Unavailable("it doesn't grant FI_THREAD_DOMAIN, so its locks would be measured too");
