@@ -29,7 +29,8 @@ static inline struct fi_info* find_weft(struct fi_info* hints, int argc, char** 
   hints->fabric_attr->prov_name = strdup("weft");
   const char* port = argc == 3 ? argv[2] : NULL;
   struct fi_info* info = NULL;
-  CHECK(fi_getinfo(FI_VERSION(1, 17), argv[1], port, port ? 0 : FI_SOURCE, hints, &info));
+  check("fi_getinfo failed, and weft-info may say why",
+        fi_getinfo(FI_VERSION(1, 17), argv[1], port, port ? 0 : FI_SOURCE, hints, &info));
   fi_freeinfo(hints);
   return info;
 }

@@ -1,7 +1,8 @@
 // A server and a client on connected (MSG) endpoints. The client asks, and the server answers.
 //
-//   msg ADDRESS        the server, which prints its port
-//   msg ADDRESS PORT   the client
+//   cc -o msg msg.c -lfabric
+//   weft-run ./msg ADDRESS        the server, which prints its port
+//   weft-run ./msg ADDRESS PORT   the client
 #include <stdbool.h>
 
 #include "example.h"

@@ -1,8 +1,9 @@
 // Tagged messages between two RDM endpoints: no connecting, and no buffer to register. The client
 // sends two messages, and the server picks them by tag, in the other order.
 //
-//   tagged ADDRESS        the server, which prints its port
-//   tagged ADDRESS PORT   the client
+//   cc -o tagged tagged.c -lfabric
+//   weft-run ./tagged ADDRESS        the server, which prints its port
+//   weft-run ./tagged ADDRESS PORT   the client
 #include <rdma/fi_tagged.h>
 
 #include "example.h"

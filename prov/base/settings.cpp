@@ -1,9 +1,12 @@
 #include "base/settings.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -137,6 +140,12 @@ constexpr Definition kDefinitions[] = {
      "on, yes, true or 1, or off, no, false or 0", "off", read_statistics},
 };
 
+bool is_unknown_setting(string_view name) {
+  constexpr string_view kPrefix = "FI_WEFT_";
+  return name.starts_with(kPrefix) &&
+         std::ranges::count(kDefinitions, name.substr(kPrefix.size()), &Definition::name) == 0;
+}
+
 }  // namespace
 
 // Every setting is a string to libfabric, whose own parsers would take "64k" as 64.
@@ -148,17 +157,24 @@ void Settings::define() {
 }
 
 Settings Settings::load(std::vector<std::string>* complaints) {
+  const auto complain = [complaints](const Text& complaint) {
+    WEFT_WARN("%s", complaint.c_str());
+    if (complaints != nullptr) complaints->emplace_back(complaint.c_str());
+  };
   Settings settings;
   for (const Definition& setting : kDefinitions) {
     char* value = nullptr;
     if (fi_param_get_str(&provider, setting.name, &value) != 0) continue;
     const string_view text = trimmed(value);
     if (text.empty() || setting.read(text, settings)) continue;
-    const Text complaint =
-        Text::format("FI_WEFT_%s=\"%.64s\" is ignored: it takes %s (default: %s)", setting.name,
-                     value, setting.accepted, setting.fallback);
-    WEFT_WARN("%s", complaint.c_str());
-    if (complaints != nullptr) complaints->emplace_back(complaint.c_str());
+    complain(Text::format("FI_WEFT_%s=\"%.64s\" is ignored: it takes %s (default: %s)",
+                          setting.name, value, setting.accepted, setting.fallback));
+  }
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const string_view name(*entry, std::strcspn(*entry, "="));
+    if (!is_unknown_setting(name)) continue;
+    complain(Text::format("%.*s is ignored: weft has no such setting; fi_info -e lists them",
+                          static_cast<int>(std::min<size_t>(name.size(), 64)), name.data()));
   }
   return settings;
 }

@@ -13,7 +13,7 @@ struct Settings {
   /// Registers them with libfabric, for `fi_info -e`.
   static void define();
   /// Reads the environment as it is now. A value that can't be read gets a warning and the default.
-  /// `complaints`, unless null, gets each such warning too.
+  /// A name that is no setting gets one too. `complaints`, unless null, gets each such warning too.
   static Settings load(std::vector<std::string>* complaints = nullptr);
 
   bool operator==(const Settings&) const = default;

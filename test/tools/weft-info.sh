@@ -34,6 +34,8 @@ check "warns of one wrong name in that list" \
   diagnoses 0 warning 'FI_WEFT_IFACE names "ib9"' unset env FI_WEFT_IFACE=ib9,softnic0
 check "warns of a setting that can't be read" \
   diagnoses 0 warning 'FI_WEFT_EAGER_LIMIT="lots".*from 1k' Correct env FI_WEFT_EAGER_LIMIT=lots
+check "warns of a misspelt setting" \
+  diagnoses 0 warning 'FI_WEFT_EAGER_LIMT is ignored' Correct env FI_WEFT_EAGER_LIMT=1k
 
 unprivileged=()
 ((EUID != 0)) || unprivileged=(setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock)

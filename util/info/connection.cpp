@@ -56,7 +56,8 @@ string name_of(const void* address) { return Address::from(address)->text().c_st
 OwnedInfo find_endpoint(const string& host, const string& port, bool passive) {
   const auto addresses = resolve_all(host.c_str(), nullptr, AF_UNSPEC, false, passive);
   if (!addresses) {
-    throw Trouble{'"' + host + "\" can't be resolved", "Give a known name or an IP address."};
+    throw Trouble{'"' + host + "\" can't be resolved",
+                  "Give a known name or an IP address. A port after it is at most 65535."};
   }
   const OwnedInfo hints(fi_allocinfo());
   require(hints ? 0 : -FI_ENOMEM, "fi_allocinfo");
@@ -158,8 +159,8 @@ class Side {
       require(fi_eq_readerr(events_.get(), &error, 0), "fi_eq_readerr");
       throw Trouble{fi_eq_strerror(events_.get(), error.prov_errno, error.err_data, nullptr, 0),
                     error.err == FI_ECONNREFUSED
-                        ? "RDMA reaches that host. Run `weft-info --listen` there, with the same "
-                          "--port."
+                        ? "RDMA reaches that host. Run `weft-info --listen ADDRESS` there, with "
+                          "this address and port."
                         : kCheckNetwork};
     }
     require(status, "fi_eq_sread");
