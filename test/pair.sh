@@ -12,7 +12,7 @@ listeners() {
   fi
 }
 
-ready_or_gone() { ! kill -0 "$1" 2>/dev/null || [[ -n $(listeners | grep -vxFf <(echo "$2")) ]]; }
+ready_or_gone() { ! kill -0 "$1" 2>/dev/null || grep -qvxFf <(echo "$2") <(listeners); }
 
 # start_server LOG COMMAND...
 # Returns once COMMAND listens or has ended, with its process id in $server.

@@ -174,7 +174,7 @@ Settings Settings::load(std::vector<std::string>* complaints) {
     const string_view name(*entry, std::strcspn(*entry, "="));
     if (!is_unknown_setting(name)) continue;
     complain(Text::format("%.*s is ignored: weft has no such setting; fi_info -e lists them",
-                          static_cast<int>(std::min<size_t>(name.size(), 64)), name.data()));
+                          static_cast<int>(std::min<size_t>(name.size(), 64)), *entry));
   }
   return settings;
 }
