@@ -479,25 +479,32 @@ TEST(closing_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inj
 
 TEST(exiting_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inject_and_exit); }
 
-static long close_on_shutdown(void* argument) {
-  const struct node* node = argument;
-  uint32_t type = 0;
-  struct fi_eq_cm_entry entry;
-  while (fi_eq_read(node->eq, &type, &entry, sizeof entry, 0) < 0 || type != FI_SHUTDOWN) {
-  }
-  return fi_close(entry.fid);
+static int parent_socket;
+
+static long close_when_told(void* ep) {
+  char token = 0;
+  if (recv(parent_socket, &token, 1, 0) != 1) return -1;
+  fi_close(ep);
+  return send(parent_socket, &token, 1, MSG_NOSIGNAL);
 }
 
 static void exit_beside_a_thread_that_closes(struct process* parent) {
-  pthread_detach(thread_of(start_worker(close_on_shutdown, call_and_inject(parent))));
+  call_and_inject(parent);
+  parent_socket = parent->socket;
+  pthread_detach(thread_of(start_worker(close_when_told, open_pair(direct_options()).a->ep)));
   exit_watched(parent);
 }
 
-TEST(another_thread_may_close_an_endpoint_while_exit_waits_for_it) {
+// Or exit would go on to use the endpoint that the thread had freed.
+TEST(another_threads_close_waits_until_exit_has_done_with_the_endpoints) {
   struct process* child = start_child(exit_beside_a_thread_that_closes);
   struct node* node = accept_injector(child);
   synchronize(child);
   await_sleep_in_exit(child);
+  char token = 0;
+  tell(child, token);
+  drive_for(200);
+  assert_int_equal(recv(child->socket, &token, 1, MSG_DONTWAIT), -1);
   assert_ok(fi_shutdown(node->ep, 0));
   join_child(child);
 }
