@@ -4,6 +4,7 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -112,19 +113,24 @@ void exit_watched(struct process* parent) {
   exit(0);
 }
 
-static bool is_asleep(const struct process* process) {
-  char text[256];
-  (void)snprintf(text, sizeof text, "/proc/%d/stat", process->id);
+/// Merely being asleep would not do: LeakSanitizer sleeps earlier in exit().
+static bool is_in_poll(const struct process* process) {
+  char text[64];
+  (void)snprintf(text, sizeof text, "/proc/%d/syscall", process->id);
   FILE* file = fopen(text, "r");
-  const bool asleep = file && fgets(text, sizeof text, file) && strstr(text, ") S ");
-  if (file) (void)fclose(file);
-  return asleep;
+  if (!file) FAIL("can't open %s", text);
+  const long call = fgets(text, sizeof text, file) ? strtol(text, NULL, 10) : -1;
+  (void)fclose(file);
+#ifdef SYS_poll
+  if (call == SYS_poll) return true;
+#endif
+  return call == SYS_ppoll;
 }
 
 void await_sleep_in_exit(struct process* child) {
   char token = 0;
   hear(child, token);
-  AWAIT(is_asleep(child));
+  AWAIT(is_in_poll(child));
 }
 
 void serve_forever(void) {
