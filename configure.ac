@@ -22,12 +22,20 @@ WEFT_REQUIRE_HEADER([CLI/Version.hpp], [libcli11-dev])
 WEFT_REPORT_MISSING
 
 dnl Only the benchmark uses UCX, as a peer to compare with.
-PKG_CHECK_MODULES([UCX], [ucx], [have_ucx=yes], [have_ucx=no])
+dnl A cross build's pkg-config may answer for the build machine's, so it must link too.
+PKG_CHECK_MODULES([UCX], [ucx],
+  [AC_CHECK_LIB([ucp], [ucp_get_version], [have_ucx=yes], [have_ucx=no], [$UCX_LIBS])],
+  [have_ucx=no])
 AM_CONDITIONAL([HAVE_UCX], [test "$have_ucx" = yes])
 
 AC_ARG_ENABLE([werror],
   [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
 WARNING_FLAGS="-Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers"
+dnl Clang 19 sees a deprecated call inside libstdc++ 12's own std::stable_sort.
+AC_COMPILE_IFELSE([AC_LANG_SOURCE([[#include <cstddef>
+#if !defined(__clang__) || _GLIBCXX_RELEASE != 12
+#error unaffected
+#endif]])], [WARNING_FLAGS="$WARNING_FLAGS -Wno-deprecated-declarations"])
 AS_IF([test "$enable_werror" = yes], [WARNING_FLAGS="$WARNING_FLAGS -Werror"])
 AC_SUBST([WARNING_FLAGS])
 

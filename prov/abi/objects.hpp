@@ -43,7 +43,8 @@ Result<T*> expect(fid_t handle, size_t fid_class, const char* what) {
 /// Refuses if any of a call's required pointers is null.
 template <typename... Pointers>
 Result<> require(const char* call, Pointers... pointers) {
-  if ((... || (pointers == nullptr))) return invalid("an argument of %s is null", call);
+  const bool has_null = (... || (pointers == nullptr));
+  if (has_null) return invalid("an argument of %s is null", call);
   return {};
 }
 

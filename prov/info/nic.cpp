@@ -68,11 +68,10 @@ class Nic : public fid_nic {
 };
 
 Nic::Nic(const Facts& facts)
-    : fid_nic{.fid = {.fclass = FI_CLASS_NIC, .ops = &operations_},
-              .device_attr = &facts_.device,
-              .bus_attr = &facts_.bus,
-              .link_attr = &facts_.link},
-      facts_(facts) {
+    : fid_nic{.fid = {.fclass = FI_CLASS_NIC, .ops = &operations_}}, facts_(facts) {
+  device_attr = &facts_.device;
+  bus_attr = &facts_.bus;
+  link_attr = &facts_.link;
   facts_.device = {facts_.name,      facts_.device_id, facts_.device_version,
                    facts_.vendor_id, facts_.driver,    facts_.firmware};
   facts_.link.address = facts_.address;

@@ -147,8 +147,8 @@ Result<ssize_t> CompletionQueue::read_blocking(Domain::Guard& guard, void* entri
   // dropped, as it is most likely a pointer to one.
   auto threshold = reinterpret_cast<size_t>(condition);
   if (!has_threshold_ || threshold == 0 || threshold > count) threshold = 1;
-  WEFT_TRY(drivers_.wait_until(guard, timeout,
-                               [&] { return stored_ >= threshold || stored_errors_ != 0; }));
+  (void)WEFT_TRY(drivers_.wait_until(guard, timeout,
+                                     [&] { return stored_ >= threshold || stored_errors_ != 0; }));
   return take_or_status(entries, count, sources);
 }
 

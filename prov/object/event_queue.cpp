@@ -89,7 +89,7 @@ Result<ssize_t> EventQueue::read_blocking(uint32_t* event, std::span<std::byte> 
   WEFT_TRY(check_read_flags(flags));
   if (!wait_.allows_blocking()) return invalid("fi_eq_sread needs an EQ with a wait object");
   std::unique_lock lock(mutex_);
-  WEFT_TRY(drivers_.wait_until(lock, timeout, [this] { return has_news(); }));
+  (void)WEFT_TRY(drivers_.wait_until(lock, timeout, [this] { return has_news(); }));
   return take(event, buffer, flags);
 }
 

@@ -18,8 +18,8 @@ distcheck() {
 unpack() { mkdir "$1" && tar -xf weft.tar.gz -C "$1" --strip-components=1; }
 
 tarball_is_whole() {
-  diff <(git -C "$WEFT_SOURCE" ls-files | grep -vx .gitignore | sort) \
-    <(tar -tf weft.tar.gz | cut -d / -f 2- | sort) | { ! grep '^<'; }
+  equal .gitignore "$(comm -23 <(git -C "$WEFT_SOURCE" ls-files | sort) \
+    <(tar -tf weft.tar.gz | cut -d / -f 2- | sort))"
 }
 
 # installs_from FOLDER

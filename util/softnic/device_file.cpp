@@ -9,11 +9,11 @@
 #include "base.hpp"
 
 // Other libraries' constructors make these calls, perhaps before a sanitizer has started.
-#define UNSANITIZED gnu::no_sanitize("address", "thread", "undefined")
+#define UNSANITIZED __attribute__((no_sanitize("address", "thread", "undefined")))
 
 namespace {
 
-[[UNSANITIZED]] const char* redirect(const char* given) {
+UNSANITIZED const char* redirect(const char* given) {
   const char* volatile path = given;  // Or the compiler trusts the headers that it is never null.
   const bool ours = path != nullptr && std::strcmp(path, "/dev/infiniband/softnic0") == 0;
   return ours ? "/dev/null" : path;
@@ -21,15 +21,15 @@ namespace {
 
 }  // namespace
 
-SOFTNIC_EXPORT [[UNSANITIZED]] int stat(const char* path, struct stat* status) noexcept {
+SOFTNIC_EXPORT UNSANITIZED int stat(const char* path, struct stat* status) noexcept {
   return fstatat(AT_FDCWD, redirect(path), status, 0);
 }
 
 /// What stat() is in programs built with glibc before 2.33.
-SOFTNIC_EXPORT [[UNSANITIZED]] int __xstat(int, const char* path, struct stat* status) noexcept {
+SOFTNIC_EXPORT UNSANITIZED int __xstat(int, const char* path, struct stat* status) noexcept {
   return fstatat(AT_FDCWD, redirect(path), status, 0);
 }
 
-SOFTNIC_EXPORT [[UNSANITIZED]] int access(const char* path, int mode) noexcept {
+SOFTNIC_EXPORT UNSANITIZED int access(const char* path, int mode) noexcept {
   return faccessat(AT_FDCWD, redirect(path), mode, 0);
 }
