@@ -21,6 +21,9 @@ WEFT_REQUIRE_HEADER([boost/intrusive/list.hpp], [libboost-dev])
 WEFT_REQUIRE_HEADER([CLI/Version.hpp], [libcli11-dev])
 WEFT_REPORT_MISSING
 
+dnl libfabric's headers trip -Wshadow in C++, unless they count as the system's.
+FABRIC_CFLAGS=$(echo " $FABRIC_CFLAGS" | sed 's/ -I/ -isystem /g')
+
 dnl Only the benchmark uses UCX, as a peer to compare with.
 dnl A cross build's pkg-config may answer for the build machine's, so it must link too.
 PKG_CHECK_MODULES([UCX], [ucx],
