@@ -124,7 +124,7 @@ constexpr Definition kDefinitions[] = {
      read_time<&Settings::linger, 0>},
     {"BUFFER_SIZE", "The payload of one send or receive buffer", "a size from 4k to 1M", "8k",
      read_number<&Settings::buffer_size, kSizeUnits, 4 * kKi, kMi>},
-    {"EAGER_LIMIT", "Longer messages go by rendezvous", "a size from 1k to 16M", "32k",
+    {"EAGER_LIMIT", "Longer messages go by rendezvous", "a size from 1k to 16M", "128k",
      read_number<&Settings::eager_limit, kSizeUnits, kKi, 16 * kMi>},
     {"UNMATCHED_LIMIT", "The payload that an endpoint holds for receives not yet posted",
      "a size up to 1T, such as 64k, 64KiB or 1M", "64M",

@@ -27,7 +27,7 @@ struct Settings {
   /// BUFFER_SIZE: the payload of one engine buffer, from 4 KiB to 1 MiB.
   size_t buffer_size = size_t{8} << 10;
   /// EAGER_LIMIT: longer messages go by rendezvous. From 1 KiB to 16 MiB.
-  size_t eager_limit = size_t{32} << 10;
+  size_t eager_limit = size_t{128} << 10;
   /// UNMATCHED_LIMIT: payload that an engine holds for receives not yet posted.
   size_t unmatched_limit = size_t{64} << 20;
   /// SEND_QUEUE: work requests on each link, from 2 to 4096.

@@ -125,7 +125,7 @@ ENGINE_TEST(sizes_around_the_buffer_and_eager_limits_arrive_intact) {
   const struct pair pair = open_pair(OPTIONS(.type = type));
   pass_sizes(pair, 8 * KIB - 33, 8 * KIB + 1);
   pass_sizes(pair, 16 * KIB - 1, 16 * KIB + 1);
-  pass_sizes(pair, 32 * KIB - 1, 32 * KIB + 1);
+  pass_sizes(pair, 128 * KIB - 1, 128 * KIB + 1);
 }
 
 TEST(a_message_may_be_longer_than_the_device_allows) {

@@ -5,7 +5,7 @@
 #include "faults.h"
 
 enum {
-  kLongest = 40000,  // Past the default eager limit.
+  kLongest = 40000,  // Past the eager limit that the model sets.
   kSlots = 2,
   kWindow = 12,
   kNoticeReceives = 4,
@@ -348,6 +348,7 @@ void calm_model(struct model* model) {
 }
 
 struct model* open_model(size_t node_count, struct options options, uint64_t seed) {
+  set_variable("FI_WEFT_EAGER_LIMIT", "32k");
   options.caps |= FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_FENCE;
   options.order |= FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
                    FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;

@@ -1,8 +1,8 @@
 #include "../support.h"
 
 /// Inline, one buffer, several buffers, and rendezvous. Their number is coprime to the window.
-static const size_t kSizes[] = {8, 3000, 100000, 60, 20000};
-enum { kLargest = 100000 };
+static const size_t kSizes[] = {8, 3000, 140000, 60, 20000};
+enum { kLargest = 140000 };
 
 static size_t size_of(size_t number) { return kSizes[number % COUNT_OF(kSizes)]; }
 

@@ -18,7 +18,7 @@ from .schedule import Schedule
 from .stacks import NO_YIELD, RAW, RXM, UCX, VERBS, WEFT, Stack
 
 # The last size of each of weft's protocols. The sweep has these and the next, to show any cliff.
-PROTOCOL_SWITCHES = (208, 1024, 8240, 32768)  # Inline, inject, one buffer, eager.
+PROTOCOL_SWITCHES = (208, 1024, 8240, 131072)  # Inline, inject, one buffer, eager.
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(24))
 SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for i in (0, 1))})
 LARGE = [size for size in POWERS_OF_TWO if size >= 1 << 20]
