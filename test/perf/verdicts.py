@@ -96,9 +96,12 @@ class Times(unittest.TestCase):
             self.assertEqual(found[:3], [*expected.split(), "not measured"])
 
     def test_a_size_is_slower_only_beyond_the_spread(self) -> None:
-        times = made_up_times({8: 1.92, 16: 2.0})
+        times = made_up_times({8: 1.91, 16: 1.93})
         for curve in times_page.CURVES:
             self.assertEqual(times_page.slower_sizes(times, curve), [16])
+
+    def test_one_disturbed_repeat_does_not_widen_the_spread(self) -> None:
+        self.assertEqual(times_page.Spread.of([1, 2, 3, 4, 100]), (2, 3, 4))
 
     def test_a_cliff_is_time_that_grows_faster_than_size(self) -> None:
         times = made_up_times({512: 1, 1024: 2, 1025: 3})

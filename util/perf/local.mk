@@ -28,4 +28,5 @@ EXTRA_DIST += util/perf/bench util/perf/count \
   util/perf/weftbench/stacks.py \
   util/perf/weftbench/times.py \
   util/perf/weftbench/times_page.py
-EXTRA_DIST += docs/performance.md
+EXTRA_DIST += docs/performance.md docs/performance/latency.svg docs/performance/netpipe.svg \
+  docs/performance/throughput.svg

@@ -13,7 +13,7 @@ static void prepare(bool (*scenario)(void)) {
   setenv("FI_WEFT_PEER_TIMEOUT", "500ms", 1);
   setenv("FI_WEFT_RECEIVE_QUEUE", "16", 1);
   setenv("FI_WEFT_EAGER_LIMIT", "32k", 1);  // So that a rendezvous has few pieces to sweep.
-  AWAIT(scenario());  // Also starts what a process keeps for good.
+  AWAIT(scenario());                        // Also starts what a process keeps for good.
   clean_up();
 }
 

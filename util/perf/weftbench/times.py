@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from . import page, stacks
@@ -74,6 +74,19 @@ class Bench:
         yield "above_raw_us", 8, median(row["median_us"] - raw["median_us"] for raw, row in pairs)
         yield "of_raw_rate", 8, median(row["per_second"] / raw["per_second"] for raw, row in pairs)
 
+    def beside_raw_reads(self, stack: Stack) -> Iterator[Sample]:
+        """Large messages, each size between two turns of raw RDMA reads, for the same reason."""
+
+        def rate(of: Stack, size: int) -> float:
+            options = (f"--sizes={size}", "--measure=throughput")
+            operation = ("--operation=read",) if of == RAW else ()
+            return float(self.rows(of, [of.provider], 0.03, *options, *operation)[0]["per_second"])
+
+        for size in LARGE:
+            before, own, after = (rate(each, size) for each in (RAW, stack, RAW))
+            yield "per_second", size, own
+            yield "of_raw_rate", size, own / mean((before, after))
+
     def netpipe(self, stack: Stack) -> Iterator[Sample]:
         run = [str(self.build / "util/run/weft-run")]
         parameters = {"btl": "self", "mpi_yield_when_idle": "0"}
@@ -104,14 +117,12 @@ class Bench:
             return "--sizes=" + ",".join(map(str, values))
 
         direct = ("--endpoint=msg", "--operation=message", "--registered")
-        large = (sizes(LARGE), "--measure=throughput")
         for stack in (RAW, WEFT, *RXM):
             yield "small", stack, partial(self.beside_raw, stack)
         for stack in (WEFT, *VERBS):
             yield "direct", stack, partial(self.beside_raw, stack, *direct)
-        yield "large", RAW, partial(self.weft_perf, RAW, 0.06, *large, "--operation=read")
-        for stack in (WEFT, *RXM):
-            yield "large", stack, partial(self.weft_perf, stack, 0.06, *large)
+        for stack in (RAW, WEFT, *RXM):
+            yield "large", stack, partial(self.beside_raw_reads, stack)
         for stack in (RAW, WEFT, *RXM):
             yield "sweep", stack, partial(self.weft_perf, stack, 0.01, sizes(SWEEP))
         for stack in (WEFT, *RXM, UCX):

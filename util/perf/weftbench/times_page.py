@@ -29,15 +29,23 @@ CURVES = {
 
 
 class Spread(NamedTuple):
-    least: float
+    """Quartiles. With the whole range, one disturbed repeat would excuse any difference."""
+
+    low: float
     median: float
-    most: float
+    high: float
+
+    @staticmethod
+    def of(repeats: Sequence[float]) -> "Spread":
+        if len(repeats) == 1:
+            return Spread(repeats[0], repeats[0], repeats[0])
+        return Spread(*statistics.quantiles(repeats, method="inclusive"))
 
     def scaled(self, factor: float) -> "Spread":
         return Spread(*(value * factor for value in self))
 
     def text(self, decimals: int) -> str:
-        return f"{self.median:,.{decimals}f} ±{(self.most - self.least) / 2:,.{decimals}f}"
+        return f"{self.median:,.{decimals}f} ±{(self.high - self.low) / 2:,.{decimals}f}"
 
 
 class Times:
@@ -49,8 +57,7 @@ class Times:
             values[tuple(key)].append(value)
         self._curves: dict[tuple[Any, ...], dict[int, Spread]] = {}
         for (*key, size), repeats in sorted(values.items()):
-            spread = Spread(min(repeats), statistics.median(repeats), max(repeats))
-            self._curves.setdefault(tuple(key), {})[size] = spread
+            self._curves.setdefault(tuple(key), {})[size] = Spread.of(repeats)
 
     def has(self, experiment: str, stack: Stack) -> bool:
         return any(key[:2] == (experiment, stack.name) for key in self._curves)
@@ -71,12 +78,12 @@ class Times:
 
 
 def slower_sizes(times: Times, curve: str) -> list[int]:
-    """Where even weft's best repeat is slower than some rxm's worst."""
+    """Where even weft's better quartile is slower than some rxm's worse one."""
     rivals = [times.durations(curve, stack) for stack in RXM]
     return [
         size
         for size, weft in times.durations(curve, WEFT).items()
-        if any(weft.least > rival[size].most for rival in rivals)
+        if any(weft.low > rival[size].high for rival in rivals)
     ]
 
 
@@ -85,7 +92,7 @@ def cliffs(times: Times, curve: str) -> list[int]:
     return [
         size
         for (last_size, last), (size, this) in itertools.pairwise(points)
-        if this.least > last.most * CLIFF * size / max(last_size, 1)
+        if this.low > last.high * CLIFF * size / max(last_size, 1)
     ]
 
 
@@ -101,8 +108,7 @@ def targets(times: Times) -> Iterator[Target]:
         return f"{of_rxm:.2f} times; {of_raw:.0%}", of_rxm >= 2 or of_raw >= 0.85
 
     def bandwidth() -> tuple[str, bool]:
-        weft, raw = (times.curve("large", stack, RATE) for stack in (WEFT, RAW))
-        share = min(weft[size].median / raw[size].median for size in LARGE)
+        share = min(times.curve("large", WEFT, OF_RAW)[size].median for size in LARGE)
         return f"{share:.0%} at worst", share >= 0.95
 
     def nowhere(found: Mapping[str, list[int]]) -> tuple[str, bool]:
@@ -147,7 +153,8 @@ def _large(times: Times) -> str:
     def cell(stack: Stack, size: int) -> str:
         if not times.has("large", stack):
             return MISSING
-        return times.curve("large", stack, RATE)[size].scaled(size / 1e6).text(0)
+        rate = times.curve("large", stack, RATE)[size].scaled(size / 1e6)
+        return f"{rate.text(0)} ({times.curve('large', stack, OF_RAW)[size].median:.0%})"
 
     shown = (RAW, WEFT, *RXM)
     return table(
