@@ -6,6 +6,7 @@
 #include "support.h"
 
 enum { kLength = 120 };
+static const size_t kCachedSize = 256 * KIB;
 
 struct traffic {
   struct pair pair;
@@ -78,6 +79,14 @@ static void run_traffic_of_its_own(const struct traffic* parents) {
   (void)parents;
   const struct traffic own = start_traffic(FI_PROGRESS_MANUAL);
   finish_streams(own.a, own.b);
+  // The streams' buffers together are more than the cache keeps under an ordinary lock limit.
+  char* buffer = blank(2 * kCachedSize);
+  for (int round = 0; round < 2; ++round) {
+    POST(fi_recv(own.pair.b->ep, buffer + kCachedSize, kCachedSize, NULL, FI_ADDR_UNSPEC, NULL));
+    POST(fi_send(own.pair.a->ep, buffer, kCachedSize, NULL, own.pair.a->peer, NULL));
+    expect_completion(own.pair.b->rx_cq, NULL);
+    expect_completion(own.pair.a->tx_cq, NULL);
+  }
   assert_int_equal(statistics_of(own.pair.a).cache_hits > 0, has_userfaultfd());
   close_node(own.pair.a);
   close_node(own.pair.b);

@@ -1,5 +1,5 @@
-# The benchmark runs these too, so they are built without `make check`.
-noinst_PROGRAMS += test/perf/path-length test/perf/pinned-memory
+# Built with the tests, by when valgrind and its headers are installed. The benchmark runs them too.
+check_PROGRAMS += test/perf/path-length test/perf/pinned-memory
 
 perf_meter_sources = test/perf/meter.c test/perf/meter.h
 perf_node_sources = $(perf_meter_sources) test/perf/nodes.c test/perf/nodes.h
@@ -12,7 +12,7 @@ test_perf_pinned_memory_LDADD = $(FABRIC_LIBS) $(VERBS_LIBS)
 test_perf_pinned_memory_LDFLAGS = $(AM_LDFLAGS) -Wl,--export-dynamic
 
 if HAVE_UCX
-noinst_PROGRAMS += test/perf/path-length-ucx
+check_PROGRAMS += test/perf/path-length-ucx
 test_perf_path_length_ucx_SOURCES = test/perf/path_length_ucx.c $(perf_meter_sources)
 test_perf_path_length_ucx_LDADD = $(UCX_LIBS)
 endif

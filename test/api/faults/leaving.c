@@ -213,16 +213,19 @@ TEST(injects_that_a_counter_counts_outlive_their_senders_close) {
   join_child(child);
 }
 
+static bool inject_is_throttled(struct node* node, fi_addr_t self, uint64_t tag) {
+  POST(fi_tinject(node->ep, patterned(kThrottledSize, tag), kThrottledSize, self, tag));
+  await_unmatched(node, tag);
+  return statistics_of(node).sent_rendezvous.messages != 0;
+}
+
 TEST(a_close_does_not_wait_for_throttled_injects_that_only_it_could_receive) {
   set_variable("FI_WEFT_UNMATCHED_LIMIT", "0");
   set_variable("FI_WEFT_LINGER", "20s");
   struct node* node = open_node(OPTIONS());
   const fi_addr_t self = insert_node(node, node);
-  for (uint64_t tag = 0; statistics_of(node).sent_rendezvous.messages == 0; ++tag) {
-    assert_true(tag < 100);
-    POST(fi_tinject(node->ep, patterned(100, tag), 100, self, tag));
-    await_unmatched(node, tag);
-  }
+  uint64_t tag = 0;
+  AWAIT(inject_is_throttled(node, self, tag++));
   capture_log();
   CLOSE(node->ep);
   assert_int_equal(times_logged("undelivered"), 0);

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -83,6 +84,9 @@ def landing_time_us() -> int:
 def run(
     build: Path, loop: Loop, environment: Mapping[str, str] | None = None
 ) -> tuple[Cost, callgrind.Profile]:
+    # 1,000 endpoints need many descriptors, and under valgrind a program can't raise its limit.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
     program = "path-length-ucx" if loop.provider == "ucx" else "path-length"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile")
