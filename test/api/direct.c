@@ -479,6 +479,14 @@ TEST(closing_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inj
 
 TEST(exiting_waits_until_the_peer_has_taken_the_injects) { take_injects_late(inject_and_exit); }
 
+/// Returns once the child's exit() is waiting for us to take its injects.
+static struct node* accept_exiting_injector(struct process* child) {
+  struct node* node = accept_injector(child);
+  synchronize(child);
+  await_sleep_in_exit(child);
+  return node;
+}
+
 static int parent_socket;
 
 static long close_when_told(void* ep) {
@@ -498,9 +506,7 @@ static void exit_beside_a_thread_that_closes(struct process* parent) {
 // Or exit would go on to use the endpoint that the thread had freed.
 TEST(another_threads_close_waits_until_exit_has_done_with_the_endpoints) {
   struct process* child = start_child(exit_beside_a_thread_that_closes);
-  struct node* node = accept_injector(child);
-  synchronize(child);
-  await_sleep_in_exit(child);
+  struct node* node = accept_exiting_injector(child);
   char token = 0;
   tell(child, token);
   drive_for(200);
@@ -517,9 +523,7 @@ static void exit_with_a_receive_posted(struct process* parent) {
 
 TEST(a_message_does_not_land_in_a_buffer_of_a_process_that_is_exiting) {
   struct process* child = start_child(exit_with_a_receive_posted);
-  struct node* node = accept_injector(child);
-  synchronize(child);
-  await_sleep_in_exit(child);
+  struct node* node = accept_exiting_injector(child);
   POST(send_with(node, source(node, kSmall, 1), 1, 0));
   expect_failure(node->tx_cq, context_of(1));
   join_child(child);
