@@ -7,7 +7,7 @@
 #include "abi/multicast.hpp"
 #include "abi/objects.hpp"
 #include "abi/transfers.hpp"
-#include "object/debtor.hpp"
+#include "object/exit_hook.hpp"
 #include "object/trigger_source.hpp"
 
 namespace weft::abi {
@@ -28,7 +28,7 @@ int on_endpoint(::fid& handle, const Body& body) {
 }
 
 int close_endpoint(fid_t handle) {
-  const auto permit = Debtor::permit_closing();
+  const auto permit = ExitHook::permit_closing();
   return on_endpoint(*handle, [&](Endpoint& endpoint, Domain::Guard& guard) -> Result<> {
     if (handle != &endpoint.fid) {
       endpoint.close_alias(object_of<EndpointHandle>(*handle));

@@ -5,7 +5,7 @@
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "info/getinfo.hpp"
-#include "object/debtor.hpp"
+#include "object/exit_hook.hpp"
 
 namespace weft::abi {
 namespace {
@@ -42,7 +42,7 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
   provider.fi_version = fi_version();
   provider.getinfo = weft::abi::get_info;
   provider.fabric = weft::abi::open_fabric;
-  provider.cleanup = weft::Debtor::settle_all;
+  provider.cleanup = weft::ExitHook::run_all;
   weft::Settings::define();
   return &provider;
 }

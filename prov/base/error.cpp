@@ -29,7 +29,8 @@ constexpr Meaning kMeanings[] = {
     {FI_WEFT_E_NO_MESSAGE, kOutcome, FI_ENOMSG, "no message matches"},
     {FI_WEFT_E_WITHDRAWN, kOutcome, FI_ECANCELED, "the sender canceled the message"},
     {FI_WEFT_E_FATE_UNKNOWN, kOutcome, FI_ECONNRESET,
-     "the link failed, and write-after-write order forbids a replay"},
+     "the operation may or may not have taken effect: the peer didn't answer fi_cancel, or the "
+     "link failed and write-after-write order forbids a replay"},
     {FI_WEFT_E_NO_MEMORY, kOutcome, FI_ENOMEM, "out of memory"},
     {FI_WEFT_E_DESCRIPTOR, kCall, 0, "creating a file descriptor"},
     {FI_WEFT_E_THREAD, kCall, 0, "pthread_create"},

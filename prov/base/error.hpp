@@ -33,6 +33,9 @@ class Error {
   static constexpr Error would_block() { return {FI_WEFT_E_WOULD_BLOCK, FI_EAGAIN, 0}; }
   static constexpr Error refusal(int fi_errno) { return {FI_WEFT_E_INVALID_ARGUMENT, fi_errno, 0}; }
 
+  /// The same cause, under another FI_E* code.
+  Error reported_as(int fi_errno) const { return {code(), fi_errno, detail_}; }
+
   explicit operator bool() const { return code_ != FI_WEFT_OK; }
   Kind kind() const;
   /// The prov_errno of an error entry.

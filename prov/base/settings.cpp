@@ -34,7 +34,7 @@ struct Unit {
 constexpr Unit kSizeUnits[] = {{"", 1},      {"b", 1},    {"k", kKi},   {"kb", kKi}, {"kib", kKi},
                                {"m", kMi},   {"mb", kMi}, {"mib", kMi}, {"g", kGi},  {"gb", kGi},
                                {"gib", kGi}, {"t", kTi},  {"tb", kTi},  {"tib", kTi}};
-constexpr Unit kCountUnits[] = {{"", 1}, {"k", kKi}};
+constexpr Unit kCountUnits[] = {{"", 1}, {"k", kKi}, {"m", kMi}, {"g", kGi}};
 constexpr Unit kTimeUnits[] = {{"", 1000},     {"ms", 1},        {"s", 1000}, {"sec", 1000},
                                {"m", kMinute}, {"min", kMinute}, {"h", kHour}};
 
@@ -129,6 +129,12 @@ constexpr Definition kDefinitions[] = {
     {"UNMATCHED_LIMIT", "The payload that an endpoint holds for receives not yet posted",
      "a size up to 1T, such as 64k, 64KiB or 1M", "64M",
      read_number<&Settings::unmatched_limit, kSizeUnits, 0, kTi>},
+    {"UNMATCHED_MESSAGES", "The messages that an endpoint holds for receives not yet posted",
+     "a number up to 1G, such as 5000, 64k or 8M", "2M",
+     read_number<&Settings::unmatched_messages, kCountUnits, 0, kGi>},
+    {"UNSENT_LIMIT", "The memory that an endpoint holds for sends that wait for their receives",
+     "a size up to 1T, such as 64k, 64KiB or 1G", "128M",
+     read_number<&Settings::unsent_limit, kSizeUnits, 0, kTi>},
     {"SEND_QUEUE", "The work requests on the link to each peer", "a number from 2 to 4096", "128",
      read_number<&Settings::send_queue, kCountUnits, 2, 4 * kKi>},
     {"RECEIVE_QUEUE", "The receive buffers of each endpoint", "a number from 2 to 16384", "256",

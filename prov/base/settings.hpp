@@ -30,6 +30,10 @@ struct Settings {
   size_t eager_limit = size_t{128} << 10;
   /// UNMATCHED_LIMIT: payload that an engine holds for receives not yet posted.
   size_t unmatched_limit = size_t{64} << 20;
+  /// UNMATCHED_MESSAGES: messages that an engine holds for receives not yet posted.
+  size_t unmatched_messages = size_t{2} << 20;
+  /// UNSENT_LIMIT: memory that an endpoint holds for sends that wait for their receives.
+  size_t unsent_limit = size_t{128} << 20;
   /// SEND_QUEUE: work requests on each link, from 2 to 4096.
   size_t send_queue = 128;
   /// RECEIVE_QUEUE: receive buffers of each engine, from 2 to 16384.

@@ -55,6 +55,7 @@ Result<> Path::start(verbs::CmId id, bool receives) {
   const Result<> attached = site_.bindings.attach(site_.domain, *this);
   if (!attached) site_.bindings.addresses->remove_observer(*this);
   is_attached_ = attached.has_value();
+  if (is_attached_) site_.domain.exit_hooks().push_back(*this);
   return attached;
 }
 
@@ -68,9 +69,13 @@ Path::~Path() {
   listener_.reset();
 }
 
-void Path::finish() {
+void Path::release_buffers() {
   receiver_.stop();
   sender_.silence();
+}
+
+void Path::finish() {
+  release_buffers();
   for (const Milliseconds deadline = now() + kSendTime; !sender_.is_idle() && now() < deadline;
        sched_yield())
     progress();

@@ -4,11 +4,13 @@
 #include "datagram/membership.hpp"
 #include "datagram/receiver.hpp"
 #include "datagram/sender.hpp"
+#include "object/exit_hook.hpp"
 
 namespace weft::datagram {
 
 class Path final : public DataPath,
                    public Driver,
+                   public ExitHook,
                    AddressObserver,
                    verbs::CmHandler,
                    verbs::DeviceHandler,
@@ -49,6 +51,8 @@ class Path final : public DataPath,
   void on_remove(fi_addr_t index, const Address& /*address*/) noexcept override {
     sender_.forget(index);
   }
+  void release_buffers() override;
+  void drain(Domain::Guard& /*guard*/, Milliseconds /*limit*/) override { finish(); }
   void on_request(verbs::CmId request, const verbs::CmEvent& event) override;
   void on_cm_event(const verbs::CmEvent& event) override;
   void on_device_event(const verbs::DeviceEvent& event) override;

@@ -74,12 +74,11 @@ Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
   }
   path->queue_pair_ = *queue_pair;
   path->receives_.open(*queue_pair);
-  path->enlist(domain);
+  domain.exit_hooks().push_back(*path);
   return path;
 }
 
 Path::~Path() {
-  delist();
   if (queue_pair_ == nullptr) return;
   connection_.release();
   bindings_.detach(domain_, *this);
@@ -234,14 +233,16 @@ void Path::silence() {
   receives_.silence();
 }
 
-// A posted receive can't be taken back, and its buffer may be on a stack that exit() now uses.
-// Without its region, a message that arrives ends the connection instead.
-void Path::forget_application() {
+// A posted request can't be taken back, and its buffer may be on a stack that exit() now uses.
+// Without its region, the request ends the connection when the device comes to it.
+void Path::release_buffers() {
   silence();
+  if (!sends_.holds_inject() && !sends_.has_chain()) return end(Error(FI_WEFT_E_PEER_CLOSED));
   if (!receives_.is_empty()) domain_.regions().revoke(FI_RECV);
+  if (sends_.holds_buffer()) domain_.regions().revoke(UINT64_MAX);
 }
 
-void Path::settle(Domain::Guard& guard, Milliseconds limit) {
+void Path::drain(Domain::Guard& guard, Milliseconds limit) {
   progress();
   closing_ = true;
   sends_.close();

@@ -5,11 +5,11 @@
 #include "direct/receive_queue.hpp"
 #include "direct/send_queue.hpp"
 #include "memory/buffer_pool.hpp"
-#include "object/debtor.hpp"
+#include "object/exit_hook.hpp"
 
 namespace weft::direct {
 
-class Path final : public Driver, public DataPath, Debtor, Pinned {
+class Path final : public Driver, public DataPath, public ExitHook, Pinned {
  public:
   /// `bindings`, which have an EQ, and `connection` outlive it.
   static Result<std::unique_ptr<Path>> open(Domain& domain, const fi_info& info,
@@ -47,7 +47,7 @@ class Path final : public Driver, public DataPath, Debtor, Pinned {
   std::array<int, 2> descriptors() const override { return events_.descriptors(); }
 
   /// Delivers the injects, disconnects, and cancels all else. It may sleep with `guard` released.
-  void shut_down(Domain::Guard& guard) { settle(guard, kForever); }
+  void shut_down(Domain::Guard& guard) { drain(guard, kForever); }
   /// From now on nothing is reported.
   void silence();
 
@@ -68,8 +68,8 @@ class Path final : public Driver, public DataPath, Debtor, Pinned {
   [[gnu::cold]] void on_refused_receive(int status) noexcept;
   [[gnu::cold]] void attend() noexcept;
   [[gnu::cold]] void end(Error cause) noexcept;
-  void forget_application() override;
-  void settle(Domain::Guard& guard, Milliseconds limit) override;
+  void release_buffers() override;
+  void drain(Domain::Guard& guard, Milliseconds limit) override;
   void deliver_injects(Domain::Guard& guard, Milliseconds limit);
   void discard_arrivals();
   /// For operations that the device never ended.

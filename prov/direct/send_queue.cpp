@@ -120,4 +120,11 @@ bool SendQueue::holds_inject() const {
   return false;
 }
 
+bool SendQueue::holds_buffer() const {
+  for (const Ring::Slot* slot = ring_.tail; slot != ring_.head; slot = slot->next) {
+    if ((slot->pending.flags & FI_INJECT) == 0) return true;
+  }
+  return false;
+}
+
 }  // namespace weft::direct

@@ -84,6 +84,8 @@ class SendQueue : Pinned {
   bool awaits_marker() const { return awaits_marker_; }
   /// True while the device holds something that the application takes as sent.
   bool holds_inject() const;
+  /// True while the device holds another kind of request, which may name an application's buffer.
+  bool holds_buffer() const;
 
   void silence() const { ring_.silence(); }
   void fail_all(Error error) { ring_.fail_from(ring_.tail, queue_, error); }

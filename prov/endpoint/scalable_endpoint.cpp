@@ -2,6 +2,7 @@
 // receive context of that index share.
 #include <algorithm>
 #include <cinttypes>
+#include <condition_variable>
 
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/listening_endpoint.hpp"
@@ -22,7 +23,8 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
  public:
   struct Place {
     uint64_t open_sides = 0;
-    uint64_t enabled_sides = 0;
+    uint64_t enabled_sides = 0;  ///< A side stays here until its close has ended.
+    bool is_closing = false;     ///< The last side is closing the station, and may sleep.
     std::unique_ptr<engine::Station> station;
   };
 
@@ -38,9 +40,26 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
   Result<engine::Station*> station(uint8_t index) {
     // A context may be enabled before its endpoint is.
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
-    std::unique_ptr<engine::Station>& station = places_[index].station;
-    if (station == nullptr) station = WEFT_TRY(open_station(nullptr, index));
-    return station.get();
+    Place& place = places_[index];
+    station_closed_.wait(domain().mutex(), [&] { return !place.is_closing; });
+    if (place.station == nullptr) place.station = WEFT_TRY(open_station(nullptr, index));
+    return place.station.get();
+  }
+
+  /// Both sides may be closing at once, each asleep in turn. The last to end closes the station.
+  void close_side(Domain::Guard& guard, Place& place, uint64_t side) {
+    engine::Station& station = *place.station;
+    if (side == FI_RECV) station.engine().inbox().remove_receives({});
+    if (place.enabled_sides != side) station.close_side(guard, side);
+    place.enabled_sides &= ~side;
+    if (place.enabled_sides != 0) return;
+
+    place.is_closing = true;
+    station.close(guard);
+    log_statistics(station);
+    place.station.reset();
+    place.is_closing = false;
+    station_closed_.notify_all();
   }
 
  private:
@@ -52,6 +71,7 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
   }
 
   std::vector<Place> places_;
+  std::condition_variable_any station_closed_;
 };
 
 class Context final : public Endpoint {
@@ -71,14 +91,7 @@ class Context final : public Endpoint {
   Result<Address> name() override { return scalable_->name(); }
 
   void finish(Domain::Guard& guard) override {
-    if (!is_enabled()) return;
-    engine::Station& station = *place_.station;
-    place_.enabled_sides &= ~side_;
-    if (side_ == FI_RECV) station.engine().inbox().remove_receives({});
-    if (place_.enabled_sides != 0) return station.close_side(guard, side_);
-    station.close(guard);
-    log_statistics(station);
-    place_.station.reset();
+    if (is_enabled()) scalable_->close_side(guard, place_, side_);
   }
 
   Result<> get_option(int name, void* value, size_t* length) const override {

@@ -89,6 +89,10 @@ Result<Operation*> Station::begin(const Transfer& transfer, Step step) {
   const bool refusable = (transfer.flags & kInjectCall) != 0 ||
                          ((transfer.flags & FI_COMPLETION) == 0 && transfer.counter == nullptr);
   Session& session = *WEFT_TRY(session_for(transfer.peer, refusable));
+  if (step == Step::kSend && session.is_over_limit(transfer.length)) [[unlikely]] {
+    engine_->progress();
+    return would_block();
+  }
   // Once the operation has begun nothing may throw, so the room for any copy is made now.
   const size_t copied = step == Step::kAtomic               ? 2 * transfer.length
                         : (transfer.flags & FI_INJECT) != 0 ? transfer.length

@@ -22,10 +22,19 @@ void Station::stop_accepting() {
   accepting = false;
 }
 
+void Station::release_buffers() {
+  is_exiting_ = true;
+  silent_sides_ = kBothSides;
+  engine_->inbox().remove_receives({});
+  for_each_session([](Session& session) { session.release_buffers(); });
+}
+
 void Station::close_side(Domain::Guard& guard, uint64_t side) {
   hang_up(guard, side, side);
   detach(side);
-  silent_sides_ = closing_sides_ = 0;
+  silent_sides_ &= ~side;
+  closing_sides_ &= ~side;
+  if (closing_sides_ != 0) return;
   for_each_session([](Session& session) { session.reopen(); });
   const auto lock = engine_->domain().fabric().events().lock();
   accepting = !engine_->failure();
@@ -33,8 +42,8 @@ void Station::close_side(Domain::Guard& guard, uint64_t side) {
 
 void Station::hang_up(Domain::Guard& guard, uint64_t sides, uint64_t silent_sides,
                       Milliseconds limit) {
-  closing_sides_ = sides;
-  silent_sides_ = silent_sides;
+  closing_sides_ |= sides;
+  silent_sides_ |= silent_sides;
   stop_accepting();
   engine_->read_mail();
 

@@ -71,8 +71,7 @@ bool Session::needs_receipt(const Operation& fenced) const {
 
 /// It restates the throttle, as that frame is counted and changes nothing.
 Packet* Session::cut_receipt_request(Operation& fenced) {
-  const uint32_t throttle = is_listed<Throttled>(*this) ? 1 : 0;
-  Packet* packet = make_frame({wire::control(Type::kThrottle, wire::kWantsAck), throttle});
+  Packet* packet = make_frame({wire::control(Type::kThrottle, wire::kWantsAck), own_throttle()});
   if (packet == nullptr) return nullptr;
   entrust(*packet, fenced, Watch::kAck);
   return packet;
@@ -90,9 +89,11 @@ Packet* Session::cut(Operation& operation) {
       return cut_pull(operation);
     case Step::kWithdraw:
       return cut_last(operation, Watch::kNever,
-                      {wire::control(Type::kWithdraw, wire::kWantsAck), 0, operation.handle});
+                      {wire::control(Type::kWithdraw, wire::kWantsAck),
+                       std::to_underlying(operation.withdrawal), operation.peer_handle});
     case Step::kAnswer:
     case Step::kServeRead:
+    case Step::kServeAtomic:
       return cut_answer(operation);
     case Step::kWrite:
       return as_frames ? cut_write_frame(operation) : cut_rdma(operation, Kind::kWrite);
@@ -113,20 +114,26 @@ Packet* Session::cut(Operation& operation) {
 
 // ---- Messages
 
+bool Session::goes_by_rendezvous(uint64_t length) const {
+  return length > (throttle_ != wire::Throttle::kOff ? kAlwaysEager
+                                                     : engine_.domain().settings().eager_limit);
+}
+
 Packet* Session::cut_message(Operation& operation) {
   const uint64_t length = operation.length;
+  const size_t room = frame_room();
   Packet* packet = nullptr;
   if (operation.step == Step::kSegment) {
-    packet = cut_payload(operation, {wire::control(Type::kSegment)}, {}, length);
-  } else if (length > (throttled_ ? kAlwaysEager : engine_.domain().settings().eager_limit)) {
+    packet = cut_payload(operation, {wire::control(Type::kSegment)}, {}, length, room);
+  } else if (goes_by_rendezvous(length)) {
     operation.step = Step::kOffer;
     return cut_offer(operation);
-  } else if (length <= frame_limit_ - sizeof(wire::Header)) {
-    packet = cut_payload(operation, message_header(Type::kMessage, operation), {}, length);
+  } else if (length <= room - sizeof(wire::Header)) {
+    packet = cut_payload(operation, message_header(Type::kMessage, operation), {}, length, room);
   } else {
     const wire::Extent extent = {.length = length};
     packet = cut_payload(operation, message_header(Type::kFirst, operation), wire::bytes_of(extent),
-                         length);
+                         length, room);
   }
   if (packet == nullptr) return nullptr;
 
@@ -159,7 +166,10 @@ Packet* Session::cut_offer(Operation& operation) {
                                {wire::bytes_of(extent), pieces.bytes()});
   if (packet == nullptr) return nullptr;
   // A throttled sender may offer millions, and shouldn't keep a packet for each.
-  if (throttled_) set_flag(*packet, wire::kWantsAck);
+  if (throttle_ != wire::Throttle::kOff) set_flag(*packet, wire::kWantsAck);
+  operation.charge = sizeof operation + ((operation.flags & FI_INJECT) != 0 ? operation.length : 0);
+  unsent_bytes_ += operation.charge;
+  station_.unsent_bytes() += operation.charge;
   count(station_.tally().sent_rendezvous, extent.length);
   return packet;
 }
@@ -180,10 +190,11 @@ Packet* Session::cut_answer(Operation& operation) {
     operation.error = resolve(operation.remote, FI_RMA, FI_REMOTE_READ, operation.local);
   if (operation.error) operation.length = operation.offset;
 
-  const bool last = operation.length - operation.offset <= frame_limit_ - sizeof(wire::Header);
+  const size_t room = operation.step == Step::kServeAtomic ? frame_limit_ : frame_room();
+  const bool last = operation.length - operation.offset <= room - sizeof(wire::Header);
   const wire::Header header = {wire::control(last ? Type::kResult : Type::kData),
                                operation.error.code(), operation.peer_handle};
-  Packet* packet = cut_payload(operation, header, {}, operation.length);
+  Packet* packet = cut_payload(operation, header, {}, operation.length, room);
   if (packet == nullptr) return nullptr;
   packet->state.owed = operation.owed;
   if (operation.origin == kApplication) {
@@ -213,10 +224,11 @@ Packet* Session::cut_rdma(Operation& operation, Kind kind) {
                     reading ? memory::Use::kLocalWrite : memory::Use::kLocalRead);
     }
   }
+  const size_t room = reading || frame_room() == frame_limit_ ? buffer_size : frame_room();
 
   const Piece remote = operation.remote.from(operation.offset);
   const Piece local =
-      operation.pinned ? operation.local.from(operation.offset) : Piece{.length = buffer_size};
+      operation.pinned ? operation.local.from(operation.offset) : Piece{.length = room};
   const uint64_t length = std::min(
       {remote.length, local.length, uint64_t{engine_.domain().port().attributes.max_msg_sz}});
   const bool fits_inline = length <= (reading ? 0 : engine_.transmitter().inline_limit());
@@ -246,8 +258,9 @@ Packet* Session::cut_write_frame(Operation& operation) {
   const Piece piece = operation.length == 0 && !pieces.empty()
                           ? pieces.front()
                           : operation.remote.from(operation.offset);
-  Packet* packet = cut_payload(operation, request_header(Type::kWrite, operation),
-                               WirePieces({&piece, 1}).bytes(), operation.offset + piece.length);
+  Packet* packet =
+      cut_payload(operation, request_header(Type::kWrite, operation),
+                  WirePieces({&piece, 1}).bytes(), operation.offset + piece.length, frame_room());
   if (packet == nullptr) return nullptr;
   if (operation.offset < operation.length) {
     entrust(*packet, operation, Watch::kRetire);
@@ -282,11 +295,20 @@ Packet* Session::cut_last(Operation& operation, Watch watch, const wire::Header&
   return packet;
 }
 
-/// A frame with as much of the operation's payload as fits, up to offset `end`.
+/// The longest frame that the session should cut now.
+size_t Session::frame_room() const {
+  constexpr size_t kShortestUseful = 64;  // Any header, and some payload.
+  const Transmitter& transmitter = engine_.transmitter();
+  const bool inline_only = transmitter.is_out_of_buffers() && buffers_held_ == 0 &&
+                           transmitter.inline_limit() >= kShortestUseful;
+  return inline_only ? transmitter.inline_limit() : frame_limit_;
+}
+
+/// A frame of at most `room` bytes, with the operation's payload up to offset `end` at most.
 Packet* Session::cut_payload(Operation& operation, const wire::Header& header, wire::Bytes body,
-                             uint64_t end) {
+                             uint64_t end, size_t room) {
   const size_t length =
-      std::min<uint64_t>(end - operation.offset, frame_limit_ - sizeof header - body.size());
+      std::min<uint64_t>(end - operation.offset, room - sizeof header - body.size());
   Packet* packet = make_frame(header, {body}, length);
   if (packet == nullptr) return nullptr;
   operation.local.gather(operation.offset, {packet->bytes() + packet->length - length, length});
@@ -316,11 +338,10 @@ Packet* Session::make_probe() {
 
 Packet* Session::make_packet(Kind kind, size_t length, bool needs_buffer) {
   Transmitter& transmitter = engine_.transmitter();
-  // A share of what is free, so that a few stalled peers can't hold it all.
-  const bool lacks_buffer = needs_buffer && buffers_held_ >= 2 * transmitter.buffers().available();
+  const bool lacks_buffer = needs_buffer && !transmitter.has_buffer_for(buffers_held_);
   Packet* packet = lacks_buffer ? nullptr : transmitter.take_packet();
   if (packet == nullptr) {
-    engine_.starve(*this);
+    wait_for_resources();
     return nullptr;
   }
   packet->state = {.kind = kind, .watch = Watch::kNever};

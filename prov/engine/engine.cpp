@@ -18,6 +18,11 @@ constexpr int kMostSlots = 4096;
 constexpr uint32_t kLongestSignalPeriod = 64;
 /// How often a session that waits for its peer checks that the peer is still there.
 constexpr Milliseconds kTickPeriod = 250;
+/// An idle link is probed three times in FI_WEFT_PEER_TIMEOUT, and at least this often.
+constexpr Milliseconds kLongestKeepalive = 60'000;
+/// Buckets of the link table in one turn. With at most one turn a tick, that keeps the probes of
+/// idle links to about a thousand a second, however many there are.
+constexpr size_t kKeepaliveBatch = 256;
 
 size_t frame_size(const Domain& domain) { return domain.settings().buffer_size + kFrameOverhead; }
 
@@ -57,21 +62,23 @@ Result<std::shared_ptr<Engine>> Engine::open(Domain& domain, Shape shape) {
 }
 
 Engine::Engine(Domain& domain, Shape shape, uint32_t receive_depth)
-    : transmitter_(domain.protection(), frame_size(domain), domain.port().max_inline,
-                   slots_beside(domain, receive_depth)),
+    : transmitter_(domain, queue_, frame_size(domain), slots_beside(domain, receive_depth),
+                   static_cast<int>(receive_depth)),
       ring_(domain.protection(), frame_size(domain)),
-      inbox_(*this, shape.directed, domain.settings().unmatched_limit),
+      inbox_(*this, shape.directed, domain.settings()),
       domain_(domain),
       receive_depth_(receive_depth),
       // One more request is kept for the drain marker.
       link_depth_(at_most(domain.settings().send_queue, domain.port().device.max_qp_wr - 1)),
       signal_period_(std::clamp(link_depth_ / 2, 1U, kLongestSignalPeriod)),
       timer_(verbs::Timer::calling<&Engine::on_timer>(domain.fabric().events(), *this)),
+      keepalive_timer_(
+          verbs::Timer::calling<&Engine::on_keepalive_timer>(domain.fabric().events(), *this)),
       watch_(domain.fabric().events(), *this) {}
 
 Result<> Engine::pin_buffers() {
   WEFT_TRY(ring_.buffers().grow(receive_depth_));
-  return transmitter_.buffers().grow(send_buffers_for(receive_depth_));
+  return transmitter_.pin_buffers(send_buffers_for(receive_depth_));
 }
 
 Result<> Engine::start() {
@@ -151,12 +158,43 @@ void Engine::read_mail() {
   }
   mailbox_.flag = false;
   const bool ticked = std::exchange(mailbox_.tick, false);
+  const bool keepalive = std::exchange(mailbox_.keepalive, false);
   const Error failure = mailbox_.failure;
   lock.unlock();
 
   if (failure) fail(failure);
-  if (ticked) tick();
-  feed_starved();  // A tick, or a link that has let go of its receives, may be what they wait for.
+  if (ticked) {
+    tick_due_in_ = queue_.get()->cqe / kBatch + 1;
+    has_chores_ = true;
+  }
+  if (keepalive) probe_idle_links();
+  feed_starved();  // A link that has let go of its receives may be what they wait for.
+}
+
+void Engine::add(Link& link) {
+  links_.add(link);
+  if (!keeps_alive_) start_keepalive();
+}
+
+void Engine::start_keepalive() {
+  keeps_alive_ = true;
+  const Milliseconds period = std::min(domain_.settings().peer_timeout / 3, kLongestKeepalive);
+  const size_t turns = std::max<size_t>(links_.bucket_count() / kKeepaliveBatch, 1);
+  keepalive_timer_.start(std::max(period / static_cast<Milliseconds>(turns), kTickPeriod));
+}
+
+void Engine::on_keepalive_timer() {
+  mailbox_.keepalive = true;
+  mailbox_.raise();
+}
+
+void Engine::probe_idle_links() {
+  keeps_alive_ = false;
+  if (links_.empty() || failure_) return;
+  links_.visit_next(kKeepaliveBatch, [](const Link& link) {
+    if (link.session != nullptr) link.session->keep_alive();
+  });
+  start_keepalive();
 }
 
 void Engine::start_ticking() {
@@ -173,17 +211,17 @@ void Engine::tick() {
   ticking_ = false;
   reclaiming_ = false;
   bool waiting = links_.has_buried() || !starved_.empty();
+  size_t stalled_buffers = 0;
   for (Station* station : stations_) {
-    station->for_each_session([&](Session& session) { waiting |= session.tick(); });
+    station->for_each_session([&](Session& session) {
+      stalled_buffers += session.stalled_buffers();
+      waiting |= session.tick();
+    });
   }
   links_.age_buried();
-
-  // Stalled peers hold every buffer. Pinning a few more beats making the others wait for them.
-  constexpr size_t kRelief = 4;
-  if (!std::exchange(fed_, false) && !starved_.empty() && transmitter_.buffers().available() == 0) {
-    (void)transmitter_.buffers().grow(kRelief);
-  }
-  has_chores_ = true;
+  transmitter_.note_stalled_buffers(stalled_buffers);
+  feed_starved();
+  pump_ready();
   if (waiting && !failure_) want_tick();
 }
 

@@ -40,7 +40,6 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   Inbox& inbox() { return inbox_; }
   Transmitter& transmitter() { return transmitter_; }
   Operations& operations() { return operations_; }
-  LinkTable& links() { return links_; }
   Mailbox& mailbox() { return mailbox_; }
 
   /// Requests on one link, and of how many one is signalled.
@@ -77,6 +76,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   }
   /// Has the session acknowledge once the completions at hand have been handed over.
   void ack_after_batch(Session& session);
+  void add(Link& link);
   void bury(Link& link);
   void read_mail();
 
@@ -103,6 +103,9 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   void start_ticking();
   void on_timer();
   void tick();
+  void start_keepalive();
+  void on_keepalive_timer();
+  void probe_idle_links();
   void on_device_event(const verbs::DeviceEvent& event) override;
   void fail(Error error);
 
@@ -127,11 +130,15 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   List<Session, Scheduled> ready_;
   List<Session, Scheduled> starved_;
   bool reclaiming_ = false;
-  bool fed_ = false;  // A send has completed since the last tick.
   bool ticking_ = false;
+  // A tick judges the peers' silence, so it waits until what they have sent has been taken. This
+  // is how many more batches it waits at most, or zero if none is due.
+  int tick_due_in_ = 0;
+  bool keeps_alive_ = false;
   Error failure_;
 
   verbs::Timer timer_;
+  verbs::Timer keepalive_timer_;
   verbs::DeviceWatch watch_;
 };
 

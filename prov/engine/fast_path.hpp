@@ -105,10 +105,10 @@ namespace weft::engine {
   if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV) [[unlikely]]
     return false;
   const Link* link = links_.find(completion.qp_num);
-  if (link == nullptr || link->session == nullptr) [[unlikely]]
+  if (link == nullptr || link->fast_session == nullptr) [[unlikely]]
     return false;
   ReceiveRing::Slot& slot = ReceiveRing::slot_of(completion);
-  if (!link->session->try_receive(slot.bytes(), completion.byte_len)) [[unlikely]]
+  if (!link->fast_session->try_receive(slot.bytes(), completion.byte_len)) [[unlikely]]
     return false;
   ring_.spend(slot);
   return true;

@@ -14,6 +14,7 @@ using wire::take;
 
 constexpr std::array<uint8_t, 2> kMagic = {0xF7, 'W'};
 constexpr uint16_t kRmaByMessage = 1;
+constexpr uint16_t kNegotiates = 2;
 constexpr uint32_t kSmallestBuffer = 4096;
 
 /// Every version begins with the magic and its number.
@@ -71,7 +72,8 @@ Result<Bytes> application_data(Bytes rest, size_t length) {
 PrivateData::PrivateData(const Hello& hello) {
   const WireHello wire = {
       .preamble = {.kind = std::to_underlying(hello.role)},
-      .features = hello.rma_by_message ? kRmaByMessage : uint16_t{0},
+      .features = static_cast<uint16_t>((hello.rma_by_message ? kRmaByMessage : 0) |
+                                        (hello.negotiates ? kNegotiates : 0)),
       .port = hello.port,
       .buffer_size = hello.buffer_size,
       .source_context = hello.source_context,
@@ -114,6 +116,7 @@ Result<Hello> parse_hello(Bytes private_data) {
       .port = wire.port,
       .buffer_size = wire.buffer_size,
       .incarnation = wire.incarnation,
+      .negotiates = (wire.features & kNegotiates) != 0,
   };
   if (hello.role == Role::kIntroduction) {
     hello.application_data = WEFT_TRY(application_data(private_data, wire.data_length));

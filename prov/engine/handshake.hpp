@@ -41,6 +41,9 @@ struct Hello {
 
   // With kIntroduction:
   Bytes application_data;
+
+  /// The sender answers a request to withdraw an offer, and obeys a throttle that stops messages.
+  bool negotiates = false;
 };
 
 enum class Refusal : uint8_t {

@@ -15,7 +15,7 @@ Failure malformed() { return fail(FI_WEFT_E_MALFORMED); }
 Error error_of_status(uint32_t status) {
   if (status == FI_WEFT_OK) return {};
   const bool known = status == FI_WEFT_E_REMOTE_ACCESS || status == FI_WEFT_E_PEER_UNSUPPORTED ||
-                     status == FI_WEFT_E_PEER_CLOSED;
+                     status == FI_WEFT_E_PEER_CLOSED || status == FI_WEFT_E_WITHDRAWN;
   return Error(known ? static_cast<fi_weft_error>(status) : FI_WEFT_E_REMOTE_OPERATION);
 }
 
@@ -33,7 +33,10 @@ void Session::receive(Link& link, wire::Bytes bytes) {
     plain_queue_ = nullptr;
     return end(Error(FI_WEFT_E_MALFORMED));
   }
-  if (wire::is_counted(frame->type())) ++received_;
+  if (wire::is_counted(frame->type())) {
+    ++received_;
+    ++link.frames;
+  }
   if (frame->has(wire::kWantsAck)) owe(kAck);
 }
 
@@ -53,8 +56,7 @@ Result<> Session::dispatch(Link& link, const wire::Frame& frame) {
     case Type::kPull:
       return on_pull(frame);
     case Type::kWithdraw:
-      on_withdraw(header.tag);
-      break;
+      return on_withdraw(header);
     case Type::kWrite:
       on_write(frame);
       break;
@@ -70,7 +72,9 @@ Result<> Session::dispatch(Link& link, const wire::Frame& frame) {
       station_.report_remote(*this, FI_RMA, header.tag, header.data);
       break;
     case Type::kThrottle:
-      throttled_ = header.data != 0;
+      throttle_ = static_cast<wire::Throttle>(
+          std::min<uint32_t>(header.data, std::to_underlying(wire::Throttle::kMessages)));
+      if (throttle_ == wire::Throttle::kMessages) engine_.want_tick();
       clear_limit_ = 0;
       engine_.schedule(*this);
       break;
@@ -139,30 +143,20 @@ void Session::fetch(Operation& receive, uint64_t handle, std::span<const wire::P
   reply(receive, Step::kRead);
 }
 
-void Session::decline(uint64_t handle) {
-  begin_service({.header = {.tag = handle}}, Step::kAnswer).error = Error(FI_WEFT_E_PEER_CLOSED);
+void Session::decline(uint64_t handle, fi_weft_error reason) {
+  begin_service({.header = {.tag = handle}}, Step::kAnswer).error = Error(reason);
 }
 
 Result<> Session::on_pull(const wire::Frame& frame) {
   Operation* send = engine_.operations().find_awaiting(frame.header.tag, *this);
   if (send == nullptr) return {};  // It crossed our withdrawal.
   if (send->step != Step::kOffer || frame.extent.length > send->length) return malformed();
+  send->canceling = false;  // It has been matched.
   send->length = frame.extent.length;
   send->peer_handle = frame.extent.handle;
   reply(*send, Step::kAnswer);
   stop_awaiting(*send);
   return {};
-}
-
-void Session::on_withdraw(uint64_t handle) {
-  for (Operation& receive : operations_) {
-    const bool fetching = receive.step == Step::kPull || receive.step == Step::kRead;
-    if (receive.origin == Operation::Origin::kReceive && fetching &&
-        receive.peer_handle == handle) {
-      return abort(receive, Error(FI_WEFT_E_WITHDRAWN));
-    }
-  }
-  engine_.inbox().on_withdraw(*this, handle);
 }
 
 // ---- Answers to pulls, offers, RMA frames and atomics
@@ -189,7 +183,8 @@ Result<> Session::on_answer(const wire::Frame& frame) {
   operation->local.scatter(operation->offset, payload);
   operation->offset += payload.size();
   if (last) {
-    operation->error = status;
+    const bool granted = step == Step::kOffer && status.code() == FI_WEFT_E_WITHDRAWN;
+    operation->error = granted ? Error(FI_WEFT_E_CANCELED) : status;
     stop_awaiting(*operation);
   }
   return {};

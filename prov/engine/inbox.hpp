@@ -58,7 +58,7 @@ static_assert(sizeof(Unmatched) <= 168);
 
 class Inbox : Pinned {
  public:
-  Inbox(Engine& engine, bool directed, size_t budget);
+  Inbox(Engine& engine, bool directed, const Settings& settings);
   ~Inbox();
 
   // ---- fast_path.hpp
@@ -86,7 +86,9 @@ class Inbox : Pinned {
   std::pair<Operation*, Unmatched*> on_first(Session& session, const wire::Frame& frame);
   void on_offer(Session& session, const wire::Frame& frame);
 
-  void on_withdraw(const Session& session, uint64_t handle);
+  /// Null unless the session's offer still waits for a receive.
+  Unmatched* find_offer(const Session& session, uint64_t handle);
+  void discard(Unmatched& message);
   /// Reports a message that is in its receive, or never will be.
   void finish(Session& session, const Message& message, Error error);
 
@@ -130,7 +132,8 @@ class Inbox : Pinned {
   bool try_store(Session& session, const wire::Header& header, size_t size) noexcept;
   Unmatched& store(Session& session, const Envelope& envelope, Unmatched::Form form, size_t size);
   void claim(Unmatched& message, void* context);
-  void discard(Unmatched& message);
+  void halt(Session& session);
+  void release_halted(Session& session);
   void for_each_message(const auto& visit);
 
   Pool<Receive> receives_;
@@ -145,11 +148,14 @@ class Inbox : Pinned {
   size_t spare_count_ = 0;
 
   size_t throttle_at_;
+  size_t halt_at_;
+  bool has_warned_ = false;
   size_t held_bytes_ = 0;
   uint64_t held_messages_ = 0;
   uint64_t peak_bytes_ = 0;
   uint64_t peak_messages_ = 0;
   List<Session, Throttled> throttled_;
+  List<Session, Halted> halted_;
 };
 
 }  // namespace weft::engine

@@ -20,6 +20,9 @@ inline constexpr size_t kConnectionDataLimit = 32;
 /// Operations that may wait to start toward one peer. Receives have no limit.
 inline constexpr size_t kQueueSize = 65536;
 
+/// Past a limit that an endpoint's peers share, each may still use this fraction of it.
+inline constexpr size_t kPeerShare = 1024;
+
 /// FI_OPT_MIN_MULTI_RECV, until it is set.
 inline constexpr size_t kMultiReceiveMinimum = 64;
 /// A receiver keeps this much of an unmatched message in its record, outside any budget.

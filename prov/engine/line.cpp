@@ -224,6 +224,7 @@ PrivateData Line::own_hello(Bytes application_data) const {
       .peer_incarnation = peer_incarnation_,
       .epoch = epoch_,
       .application_data = application_data,
+      .negotiates = true,
   });
 }
 
@@ -231,7 +232,7 @@ void Line::learn(const Hello& hello) {
   if (static_cast<int32_t>(hello.epoch - epoch_) > 0) epoch_ = hello.epoch;
   if (peer_incarnation_ != 0) return;
   peer_incarnation_ = hello.incarnation;
-  terms_ = {hello.buffer_size, hello.rma_by_message};
+  terms_ = {hello.buffer_size, hello.rma_by_message, hello.negotiates};
   if (introducing_) {
     epoch_ = 1;
     key_.peer = key_.peer.with_port(hello.port);

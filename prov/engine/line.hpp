@@ -28,6 +28,7 @@ struct LineKey {
 struct Terms {
   uint32_t buffer_size = 0;
   bool rma_by_message = false;
+  bool negotiates = false;
 };
 
 struct WithNews;

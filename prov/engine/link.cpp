@@ -31,7 +31,7 @@ void LinkTable::insert(Link& link) {
 }
 
 void LinkTable::bury(Link& link) {
-  link.session = nullptr;
+  link.session = link.fast_session = nullptr;
   unlist<Owner>(link);
   buried_.push_back(link);
   ++buried_count_;

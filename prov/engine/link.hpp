@@ -1,6 +1,7 @@
 // A link: the RC queue pair that carries a session for now.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -25,8 +26,12 @@ struct Link final : verbs::CmHandler, Hook<Owner>, Pinned {
   // The engine's.
   uint32_t number = 0;         ///< The queue pair's.
   Session* session = nullptr;  ///< Null once it has drained: what arrives after that isn't counted.
+  /// The same for the fast path, which doesn't keep `frames`. Null until our kResume has been cut.
+  Session* fast_session = nullptr;
   Link* next_in_bucket = nullptr;
   std::optional<uint32_t> peer_count;  ///< From the peer's kResume.
+  uint32_t sent_before = 0;            ///< The session's frames that earlier links carried.
+  uint32_t frames = 0;                 ///< That it has brought, which our kResume leaves out.
   uint32_t slots = 0;                  ///< CQ slots to give back when it is destroyed.
   bool usable = false;                 ///< The engine has heard that it is established.
   uint8_t ticks = 0;                   ///< Since it failed.
@@ -62,6 +67,16 @@ class LinkTable : Pinned {
   }
 
   void add(Link& link) noexcept;
+  bool empty() const { return count_ == 0; }
+
+  /// Visits the links of the next `count` buckets, going round the table from call to call.
+  void visit_next(size_t count, const auto& visit) {
+    for (count = std::min(count, buckets_.size()); count != 0; --count) {
+      for (Link* link = buckets_[cursor_++ & mask_]; link != nullptr; link = link->next_in_bucket)
+        visit(*link);
+    }
+  }
+  size_t bucket_count() const { return buckets_.size(); }
 
   /// Takes over a link that has drained. One that didn't wait for the last-WQE event may still have
   /// a receive being filled, and destroying the queue pair would discard that completion, and the
@@ -82,6 +97,7 @@ class LinkTable : Pinned {
 
   std::vector<Link*> buckets_ = std::vector<Link*>(16);
   uint32_t mask_ = 15;
+  uint32_t cursor_ = 0;
   size_t count_ = 0;
   size_t buried_count_ = 0;
   LinkList buried_;

@@ -33,6 +33,7 @@ struct Mailbox {
   // Under the control mutex.
   List<Line, WithNews> lines;
   bool tick = false;
+  bool keepalive = false;
   bool port_is_down = false;
   Error failure;  ///< Of the device, or of the engine's queues.
 };

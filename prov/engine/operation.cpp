@@ -29,6 +29,11 @@ void Operation::unpin() {
   if (registrations.front()) registrations = {};
 }
 
+void Operation::revoke() {
+  for (memory::Registration& registration : registrations) registration.revoke();
+  unpin();
+}
+
 void Operation::keep_copy() {
   copy.resize(length);
   local.gather(0, copy);
@@ -55,6 +60,7 @@ Operation& Operations::take(Operation::Origin origin, Operation::Step step) {
   operation.step = step;
   operation.started = false;
   operation.probed = false;
+  operation.canceling = false;
   return operation;
 }
 

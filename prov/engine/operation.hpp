@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/clock.hpp"
 #include "base/list.hpp"
 #include "engine/pieces.hpp"
 #include "memory/registration_cache.hpp"
@@ -62,6 +63,7 @@ struct Operation : Message, Hook<Queued>, Hook<OfSession> {
     kWritten,
     kRead,
     kServeRead,
+    kServeAtomic,
     kAtomic,
   };
 
@@ -73,7 +75,10 @@ struct Operation : Message, Hook<Queued>, Hook<OfSession> {
   /// Registers `local`, unless it has its keys. False if the data must go through our buffers.
   bool pin(memory::RegistrationCache& cache, memory::Use use);
   void unpin();
-  /// Makes `local` a copy of the application's bytes. `copy` has the capacity already.
+  /// Unpins it so that no request can use its keys any more, whoever else holds them.
+  void revoke();
+  /// Makes `local` a copy of the application's bytes. It may throw std::bad_alloc, unless `copy`
+  /// has the capacity already.
   void keep_copy();
 
   Operation* next;  ///< The pool's.
@@ -88,12 +93,16 @@ struct Operation : Message, Hook<Queued>, Hook<OfSession> {
   uint32_t holds;
   Origin origin;
   Step step;
-  bool owed;      ///< Closing must deliver it: nothing would tell the application, or the peer.
-  bool started;   ///< Its first packet has been cut.
-  bool probed;    ///< A fence has sent its probe.
-  bool awaiting;  ///< It awaits frames from the peer.
-  bool pinned;    ///< `local` has its keys.
+  bool owed;       ///< Closing must deliver it: nothing would tell the application, or the peer.
+  bool started;    ///< Its first packet has been cut.
+  bool probed;     ///< A fence has sent its probe.
+  bool canceling;  ///< fi_cancel waits for it, until `cancel_deadline`.
+  bool awaiting;   ///< It awaits frames from the peer.
+  bool pinned;     ///< `local` has its keys.
 
+  uint32_t charge;  ///< What it counts toward FI_WEFT_UNSENT_LIMIT, while it is an open offer.
+  Milliseconds cancel_deadline;
+  wire::Withdrawal withdrawal;
   wire::Atomic atomic;
   Pieces remote;
   std::array<memory::Registration, kIovLimit> registrations;

@@ -41,8 +41,9 @@ void Session::pump() noexcept {
   if (!draining_.empty()) mark_links();
   while (queue_pair_ != nullptr && post_chain()) {
   }
-  const bool clear = queue_pair_ != nullptr && doubted_.empty() && !throttled_ && !closing_ &&
-                     (owed_ & kResume) == 0 && replay_.empty() && queue_.empty();
+  const bool clear = queue_pair_ != nullptr && doubted_.empty() &&
+                     throttle_ == wire::Throttle::kOff && !closing_ && (owed_ & kResume) == 0 &&
+                     replay_.empty() && queue_.empty();
   clear_limit_ = clear ? engine_.link_depth() : 0;
 }
 
@@ -69,14 +70,16 @@ bool Session::post_chain() {
 
 Packet* Session::next_packet() {
   if (posted_ >= engine_.link_depth() || !has_backlog()) return nullptr;
-  const Transmitter& transmitter = engine_.transmitter();
+  Transmitter& transmitter = engine_.transmitter();
   if (transmitter.slots_are_scarce()) engine_.reclaim_slots();
 
   Packet* packet = nullptr;
   if (!transmitter.has_slot_for(posted_)) {
-    engine_.starve(*this);
+    wait_for_resources();
   } else if ((owed_ & kResume) != 0) {
-    return make_owed(kResume, Type::kResume, received_);
+    packet = make_owed(kResume, Type::kResume, received_ - link_->frames);
+    if (packet != nullptr) link_->fast_session = this;
+    return packet;
   } else {
     if (doubted_.empty()) packet = next_frame();
     if (packet == nullptr && (owed_ & kAck) != 0) packet = make_owed(kAck, Type::kAck, 0);
@@ -97,8 +100,7 @@ Packet* Session::next_frame() {
     ++station_.tally().replays;
     return &replay_.pop();
   }
-  if ((owed_ & kThrottle) != 0)
-    return make_owed(kThrottle, Type::kThrottle, is_listed<Throttled>(*this) ? 1 : 0);
+  if ((owed_ & kThrottle) != 0) return make_owed(kThrottle, Type::kThrottle, own_throttle());
   Packet* packet = replies_.empty() ? nullptr : cut(replies_.front());
   if (packet == nullptr && (owed_ & kGoodbye) != 0)
     return make_owed(kGoodbye, Type::kGoodbye, received_);
@@ -139,6 +141,19 @@ void Session::watch_for_ack(Packet& packet) {
 
 void Session::throttle_peer() { owe(kThrottle); }
 
+uint32_t Session::own_throttle() const {
+  using enum wire::Throttle;
+  if (is_listed<Halted>(*this) && negotiates_) return std::to_underlying(kMessages);
+  return std::to_underlying(is_listed<Throttled>(*this) ? kPayloads : kOff);
+}
+
+/// A session that its own completion will wake stays off the engine's list, or every completion of
+/// a healthy peer's would have all the stalled ones try again.
+void Session::wait_for_resources() {
+  if (!has_signalled_request()) return engine_.starve(*this);
+  engine_.want_tick();
+}
+
 bool Session::has_backlog() const {
   return owed_ != 0 || !queue_.empty() || !replies_.empty() || !replay_.empty();
 }
@@ -157,6 +172,7 @@ void Session::on_sent(Link& link, const ibv_wc& completion) {
   // The lag of a peer that says nothing must not wrap round to zero.
   if (peer_lag() > kCountMask / 2) heard_ += (kCountMask / 4) << wire::kAckShift;
   if (fruitless_place_ == 0) fruitless_links_ = 0;
+  has_advanced_ = true;
   if (has_backlog()) engine_.schedule(*this);
 }
 

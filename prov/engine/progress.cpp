@@ -37,6 +37,10 @@ void Engine::progress() noexcept {
   if (batch.empty() && links_.has_buried()) transmitter_.give_slots(links_.destroy_buried());
   has_chores_ = true;
   take(batch.data(), batch.data() + batch.size());
+  if (tick_due_in_ != 0 && (batch.size() < kBatch || --tick_due_in_ == 0)) {
+    tick_due_in_ = 0;
+    tick();
+  }
   // Buried links wait for an empty CQ, which only this function looks out for.
   has_chores_ |= links_.has_due();
   return batch.empty();
@@ -73,7 +77,6 @@ void Engine::progress() noexcept {
 
   if (!ReceiveRing::is_receive(completion)) {
     if (session != nullptr) session->on_sent(*link, completion);
-    fed_ = true;
     reclaiming_ = reclaiming_ && !transmitter_.slots_are_abundant();
     feed_starved();
     return true;
@@ -110,7 +113,7 @@ void Engine::progress() noexcept {
       session.station().destroy(session);
   }
   transmitter_.hold_fast_path(false);
-  has_chores_ = !untaken_.empty() || failure_ || links_.is_crowded();
+  has_chores_ = !untaken_.empty() || failure_ || links_.is_crowded() || tick_due_in_ != 0;
 }
 
 void Engine::flush() {

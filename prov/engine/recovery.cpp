@@ -56,12 +56,15 @@ void Session::read_news() {
     link_ = &fresh.front();
     current_.splice(current_.end(), fresh, fresh.begin());
     link_->session = this;
-    engine_.links().add(*link_);
+    engine_.add(*link_);
     frame_limit_ = std::min(line_.terms().buffer_size, station_.terms.buffer_size);
     rma_by_message_ = line_.terms().rma_by_message;
+    negotiates_ = line_.terms().negotiates;
     if (std::exchange(had_link_, true)) {
       ++station_.tally().reconnects;
       owed_ |= kResume;
+    } else {
+      link_->fast_session = this;
     }
   }
   if (link_ != nullptr && link_->line == nullptr) break_link(*link_);
@@ -184,19 +187,26 @@ void Session::try_to_resume() {
   if (queue_pair_ == nullptr) {
     queue_pair_ = link_->id.queue_pair();
     link_->vouches = true;
+    link_->sent_before = sent_;
     station_.on_linked(*this);
   }
   engine_.schedule(*this);
-  if (doubted_.empty()) return;
+  const std::optional<uint32_t> count = link_->peer_count;
+  bool agreed = true;
   if (needs_peer_count()) {
-    if (!link_->peer_count) return engine_.want_tick();
-    if (const Result<> confirmed = confirm(*link_->peer_count); !confirmed) {
-      WEFT_WARN("%s claims %u frames, of %u sent", address_.text().c_str(), *link_->peer_count,
-                sent_);
-      return end(confirmed.error());
-    }
+    if (!count) return engine_.want_tick();
+    agreed = confirm(*count).has_value();
+    link_->sent_before = sent_;
+  } else if (count) {
+    // Nothing was in doubt, so the peer must have all that the earlier links carried. It may have
+    // counted some of this link's frames too.
+    agreed = *count - link_->sent_before <= sent_ - link_->sent_before;
   }
-  prepare_replay();
+  if (!agreed) {
+    WEFT_WARN("%s claims %u frames, of %u sent", address_.text().c_str(), *count, sent_);
+    return end(Error(FI_WEFT_E_MALFORMED));
+  }
+  if (!doubted_.empty()) prepare_replay();
 }
 
 /// RMA alone can go on without it, and so without the peer's CPU.
@@ -315,7 +325,9 @@ void Session::fail_everything() {
   storing_ = nullptr;
   while (!operations_.empty()) abort(operations_.front(), ending_);
   owed_ = 0;
+  throttle_ = wire::Throttle::kOff;
   unlist<Throttled>(*this);
+  unlist<Halted>(*this);
   station_.on_ended(*this);
   engine_.schedule(*this);
 }

@@ -8,6 +8,12 @@ namespace weft::engine {
 using enum Operation::Origin;
 using Step = Operation::Step;
 
+namespace {
+
+bool is_key_failure(Error error) { return error.code() == FI_WEFT_E_REMOTE_ACCESS; }
+
+}  // namespace
+
 // A thousand peers should cost well under the buffers that they share.
 static_assert(sizeof(Session) + sizeof(Link) <= 1024);
 
@@ -96,6 +102,10 @@ void Session::await(Operation& operation) {
 void Session::stop_awaiting(Operation& operation) {
   operation.awaiting = false;
   --awaiting_;
+  if (operation.charge != 0) {
+    unsent_bytes_ -= operation.charge;
+    station_.unsent_bytes() -= std::exchange(operation.charge, 0);
+  }
   release(operation);
 }
 
@@ -119,10 +129,14 @@ void Session::finish(Operation& operation) {
     station_.report(operation.report, operation.error);
     if (!queue_.empty()) engine_.schedule(*this);  // A fence may be waiting for it.
   } else if (operation.origin == kReceive) {
-    // The sender's key fails only if it has taken the message back.
-    const bool withdrawn = operation.error.code() == FI_WEFT_E_REMOTE_ACCESS;
-    engine_.inbox().finish(*this, operation,
-                           withdrawn ? Error(FI_WEFT_E_WITHDRAWN) : operation.error);
+    if (operation.step == Step::kRead && !ending_ && is_key_failure(operation.error)) {
+      // Canceling another message took a key that this one shared. If it was this one that was
+      // canceled, the sender ignores the pull, and its withdrawal is on the way.
+      operation.error = {};
+      operation.offset = 0;
+      return reply(operation, Step::kPull);
+    }
+    engine_.inbox().finish(*this, operation, operation.error);
     if (operation.step == Step::kRead && !ending_) {
       // The sender still holds its buffer for us.
       operation.origin = kService;
@@ -134,47 +148,36 @@ void Session::finish(Operation& operation) {
   engine_.operations().give(operation);
 }
 
-bool Session::cancel(void* context) {
-  for (Operation& operation : operations_) {
-    if (operation.origin != kApplication || operation.report.context != context ||
-        operation.error || (operation.flags & kInjectCall) != 0) {
-      continue;
-    }
-    if (!operation.started) {
-      station_.report(std::exchange(operation.report, {}), Error(FI_WEFT_E_CANCELED));
-      abort(operation, Error(FI_WEFT_E_CANCELED));
-      engine_.schedule(*this);
-      return true;
-    }
-    if (operation.step == Step::kOffer && operation.awaiting) {
-      withdraw(operation);
-      return true;
-    }
+bool Session::check_limits(size_t length) {
+  const Settings& settings = engine_.domain().settings();
+  if (throttle_ == wire::Throttle::kMessages) {
+    station_.warn_of_limit(Station::Limit::kPeers, address_);
+    return true;
   }
-  return false;
+  const bool over = goes_by_rendezvous(length) && station_.unsent_bytes() > settings.unsent_limit &&
+                    unsent_bytes_ > settings.unsent_limit / kPeerShare;
+  if (over) station_.warn_of_limit(Station::Limit::kOwn, address_);
+  return over;
 }
 
-/// The peer may be stopped, so this can't wait for its consent. It loses the key instead.
-void Session::withdraw(Operation& offer) {
-  for (memory::Registration& registration : offer.registrations) {
-    if (registration) registration.evict();
-  }
-  offer.unpin();
-  station_.report(offer.report, Error(FI_WEFT_E_CANCELED));
-  --started_;
-  offer.origin = kService;
-  offer.owed = false;
-  reply(offer, Step::kWithdraw);
-  stop_awaiting(offer);
+/// Its completion will wake the session, or find the peer dead.
+bool Session::has_signalled_request() const {
+  return posted_ > engine_.signal_period() - until_signal_;
 }
 
 bool Session::tick() {
   for (Link& link : draining_) link.ticks = std::min(link.ticks + 1, UINT8_MAX);
-  const bool waiting =
-      awaiting_ != 0 || !unacknowledged_.empty() || !doubted_.empty() || assembling_ != nullptr;
-  // A signalled request that is still out will find a dead peer by itself.
-  if (waiting && posted_ <= engine_.signal_period() - until_signal_) owe(kProbe);
-  return waiting;
+  has_advanced_ = false;
+  if (has_cancels_) expire_cancels();
+  const bool waiting = awaiting_ != 0 || !unacknowledged_.empty() || !doubted_.empty() ||
+                       assembling_ != nullptr || throttle_ == wire::Throttle::kMessages;
+  if (waiting && !has_signalled_request()) owe(kProbe);
+  return waiting || has_cancels_ || buffers_held_ != 0;
+}
+
+void Session::keep_alive() {
+  const bool idle = std::exchange(received_at_keepalive_, received_) == received_;
+  if (idle && queue_pair_ != nullptr && !has_signalled_request()) owe(kProbe);
 }
 
 void Session::reclaim() {

@@ -1,6 +1,7 @@
 // A session: the ordered conversation with one incarnation of one peer. Its parts are in
 //
 //   session.cpp    the life of its operations, and closing
+//   canceling.cpp  taking operations back, for fi_cancel and at exit
 //   cutting.cpp    from operations to packets
 //   outbound.cpp   posting packets, and retiring them
 //   inbound.cpp    frames from the peer
@@ -25,8 +26,13 @@ struct Unmatched;
 
 struct Scheduled;
 struct Throttled;
+struct Halted;
 
-class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pinned {
+class Session : public Filed,
+                public Hook<Scheduled>,
+                public Hook<Throttled>,
+                public Hook<Halted>,
+                Pinned {
  public:
   /// It is made and destroyed under the control mutex, and made by either thread.
   Session(Station& station, const LineKey& key);
@@ -62,14 +68,21 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   bool submit(Operation& operation);
   /// Whether the last submit() was refused.
   bool has_refused() const { return refused_; }
-  bool cancel(void* context);
+  /// Whether a new message must be refused for now, because too many wait for a receive.
+  bool is_over_limit(size_t length) {
+    return (throttle_ == wire::Throttle::kMessages || unsent_bytes_ != 0) && check_limits(length);
+  }
+  /// The buffers that it holds, if none of its requests has completed since the last tick.
+  uint32_t stalled_buffers() const { return has_advanced_ ? 0 : buffers_held_; }
+  /// Probes the link if the peer has sent nothing since the last call.
+  void keep_alive();
   /// Probes the link if the session waits for the peer. False if it doesn't.
   bool tick();
   /// Gets the CQ slots of unsignalled requests back.
   void reclaim();
   void owe_ack() { owe(kAck); }
 
-  bool has_unmatched() const { return unmatched_ != 0; }
+  uint64_t unmatched() const { return unmatched_; }
   void keep_unmatched() { ++unmatched_; }
   void drop_unmatched();
 
@@ -84,12 +97,19 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   bool is_saying_goodbye() const;
   void reopen();
 
+  // ---- canceling.cpp
+
+  /// May throw std::bad_alloc, which changes nothing.
+  bool cancel(void* context);
+  /// Gives up every operation that would still touch a buffer of the application's.
+  void release_buffers();
+
   // ---- outbound.cpp
 
   /// Posts all that can be posted now.
   void pump() noexcept;
   void on_sent(Link& link, const ibv_wc& completion);
-  /// Tells the peer whether the session is on the inbox's list of throttled ones.
+  /// Tells the peer whether the session is on the inbox's lists of throttled and halted ones.
   void throttle_peer();
 
   // ---- inbound.cpp
@@ -99,7 +119,7 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   /// Brings an offer's payload into a receive.
   void fetch(Operation& receive, uint64_t handle, std::span<const wire::Piece> pieces);
   /// Tells the sender of an offer that it will never be matched. May throw std::bad_alloc.
-  void decline(uint64_t handle);
+  void decline(uint64_t handle, fi_weft_error reason);
   /// Has the rest of the segmented message in `stored` go into a receive instead.
   void redirect_segments(Operation& receive, wire::Bytes stored);
 
@@ -138,8 +158,18 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void abort(Operation& operation, Error error);
   void release(Operation& operation);
   void finish(Operation& operation);
-  void withdraw(Operation& offer);
   bool any_packet(bool (*test)(const Packet&)) const;
+  bool check_limits(size_t length);
+  bool has_signalled_request() const;
+
+  // canceling.cpp
+  Operation* find_cancelable(void* context);
+  Operation* adopt_inline_send(void* context);
+  void send_withdrawal(uint64_t handle, wire::Withdrawal withdrawal);
+  void expire_cancels();
+  void give_up(Operation& send);
+  Result<> on_withdraw(const wire::Header& header);
+  void on_withdrawn(uint64_t handle);
 
   // cutting.cpp
   Packet* cut_queued();
@@ -156,7 +186,9 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   Packet* cut_request(Operation& operation, const wire::Header& header,
                       std::initializer_list<wire::Bytes> body);
   Packet* cut_payload(Operation& operation, const wire::Header& header, wire::Bytes body,
-                      uint64_t end);
+                      uint64_t end, size_t room);
+  size_t frame_room() const;
+  bool goes_by_rendezvous(uint64_t length) const;
   void entrust_payload(Packet& packet, Operation& operation);
   Packet* make_frame(const wire::Header& header, std::initializer_list<wire::Bytes> body = {},
                      size_t payload = 0);
@@ -181,13 +213,14 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   void lose(Packet& packet, Error error);
   void release_buffer(Packet& packet);
   bool has_backlog() const;
+  void wait_for_resources();
+  uint32_t own_throttle() const;
 
   // inbound.cpp
   Result<> dispatch(Link& link, const wire::Frame& frame);
   Result<> on_first(const wire::Frame& frame);
   Result<> on_segment(wire::Bytes payload);
   Result<> on_pull(const wire::Frame& frame);
-  void on_withdraw(uint64_t handle);
   Result<> on_answer(const wire::Frame& frame);
 
   // target.cpp
@@ -237,8 +270,13 @@ class Session : public Filed, public Hook<Scheduled>, public Hook<Throttled>, Pi
   uint32_t awaiting_ = 0;
   uint32_t buffers_held_ = 0;
   uint32_t frame_limit_ = 0;
+  uint32_t received_at_keepalive_ = 0;
+  size_t unsent_bytes_ = 0;  // The charges of its open offers.
   bool rma_by_message_ = false;
-  bool throttled_ = false;  // The peer has no room for our payloads.
+  bool negotiates_ = false;
+  wire::Throttle throttle_ = wire::Throttle::kOff;  // What the peer has no room for.
+  bool has_advanced_ = false;                       // A request has completed since the last tick.
+  bool has_cancels_ = false;
   bool refused_ = false;
   bool closing_ = false;
   bool parting_ = false;

@@ -31,13 +31,12 @@ std::unique_ptr<Station> Station::open(std::shared_ptr<Engine> engine, Switchboa
   auto station = std::make_unique<Station>(std::move(engine), switchboard, plan);
   station->engine_->add(*station);
   if (plan.addresses != nullptr) plan.addresses->add_observer(*station);
-  station->enlist(station->engine_->domain());
+  station->engine_->domain().exit_hooks().push_back(*station);
   switchboard.add(*station);
   return station;
 }
 
 Station::~Station() {
-  delist();
   switchboard->remove(*this);
   silent_sides_ = closing_sides_ = kBothSides;
   engine_->read_mail();
@@ -239,7 +238,7 @@ void Station::rename(const Address& address, fi_addr_t index) {
   for (auto [next, end] = sessions_.equal_range(address); next != end; ++next) {
     unroute(*next);
     name(*next, index);
-    has_unmatched |= next->has_unmatched();
+    has_unmatched |= next->unmatched() != 0;
   }
   if (has_unmatched) engine_->inbox().relabel();
 }
@@ -258,6 +257,13 @@ void Station::on_remove(fi_addr_t index, const Address& address) noexcept {
 void Station::report(const Report& report, Error error) const {
   if (!error) return report.succeed(transmit_queue_);
   if ((silent_sides_ & FI_SEND) == 0 && report.flags != 0) report.fail(transmit_queue_, error);
+}
+
+void Station::warn_of_limit(Limit limit, const Address& peer) {
+  if (std::exchange(warned_of_limit_[std::to_underlying(limit)], true)) return;
+  WEFT_WARN("sends to %s are refused until it posts receives: %s", peer.text().c_str(),
+            limit == Limit::kOwn ? "those that wait for one have reached FI_WEFT_UNSENT_LIMIT"
+                                 : "it has reached its FI_WEFT_UNMATCHED_MESSAGES");
 }
 
 void Station::report_remote(const Session& session, uint64_t kind, uint64_t length,

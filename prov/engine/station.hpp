@@ -9,7 +9,7 @@
 
 #include "engine/engine.hpp"
 #include "engine/switchboard.hpp"
-#include "object/debtor.hpp"
+#include "object/exit_hook.hpp"
 
 namespace weft::engine {
 
@@ -20,7 +20,7 @@ inline void count(fi_weft_traffic& traffic, uint64_t length) {
   traffic.bytes += length;
 }
 
-class Station final : public DataPath, public Terminal, Debtor, AddressObserver, Pinned {
+class Station final : public DataPath, public Terminal, public ExitHook, AddressObserver, Pinned {
  public:
   struct Plan {
     uint64_t capabilities;
@@ -89,6 +89,13 @@ class Station final : public DataPath, public Terminal, Debtor, AddressObserver,
     for (Session& session : sessions_) visit(session);
   }
 
+  /// What the open offers of all its sessions count toward FI_WEFT_UNSENT_LIMIT.
+  size_t& unsent_bytes() { return unsent_bytes_; }
+  enum class Limit : uint8_t { kOwn, kPeers };
+  /// Logs that sends are being refused, once for each limit.
+  void warn_of_limit(Limit limit, const Address& peer);
+  bool is_exiting() const { return is_exiting_; }
+
   void report(const Report& report, Error error) const;
   /// An entry for the peer's write or atomic with CQ data.
   void report_remote(const Session& session, uint64_t kind, uint64_t length, uint32_t data) const;
@@ -108,6 +115,7 @@ class Station final : public DataPath, public Terminal, Debtor, AddressObserver,
   /// The same, but they report FI_ECANCELED.
   void shut_down(Domain::Guard& guard) { hang_up(guard, kBothSides, 0); }
   /// Closes FI_SEND or FI_RECV alone, and ends only the sessions on which it leaves work undone.
+  /// Another thread may be closing the other side meanwhile.
   void close_side(Domain::Guard& guard, uint64_t side);
   void stop_accepting();
 
@@ -135,8 +143,8 @@ class Station final : public DataPath, public Terminal, Debtor, AddressObserver,
   void cache_bindings();
 
   // closing.cpp
-  void forget_application() override { engine_->inbox().remove_receives({}); }
-  void settle(Domain::Guard& guard, Milliseconds limit) override {
+  void release_buffers() override;
+  void drain(Domain::Guard& guard, Milliseconds limit) override {
     hang_up(guard, kBothSides, kBothSides, limit);
   }
   void hang_up(Domain::Guard& guard, uint64_t sides, uint64_t silent_sides,
@@ -158,7 +166,10 @@ class Station final : public DataPath, public Terminal, Debtor, AddressObserver,
   uint64_t silent_sides_ = 0;
   uint64_t closing_sides_ = 0;
 
+  bool is_exiting_ = false;
   bool outage_reported_ = false;
+  std::array<bool, 2> warned_of_limit_ = {};
+  size_t unsent_bytes_ = 0;
 
   /// By the peer's receive context, and then by its index in the AV. Filled on first use.
   std::vector<std::vector<Session*>> routes_;

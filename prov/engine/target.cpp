@@ -52,6 +52,7 @@ Operation& Session::begin_service(const wire::Frame& request, Step step) {
 Error Session::resolve(const Pieces& remote, uint64_t capability, uint64_t rights,
                        Pieces& local) const {
   if ((station_.plan().capabilities & capability) == 0) return Error(FI_WEFT_E_PEER_UNSUPPORTED);
+  if (station_.is_exiting()) return Error(FI_WEFT_E_PEER_CLOSED);
   local.clear();
   for (const Piece& piece : remote.all()) {
     if (piece.length == 0) continue;  // A device checks no key for that either.
@@ -100,7 +101,7 @@ Result<> Session::on_atomic(const wire::Frame& frame) {
   // The old values, the operands and the values to compare, in that order.
   std::vector<std::byte>& scratch = engine_.operations().reserve().copy;
   scratch.resize(3 * length);
-  Operation& service = begin_service(frame, Step::kAnswer);
+  Operation& service = begin_service(frame, Step::kServeAtomic);
   Pieces targets;
   service.error = resolve(service.remote, FI_ATOMIC,
                           (fetches ? FI_REMOTE_READ : 0) | (writes ? FI_REMOTE_WRITE : 0), targets);

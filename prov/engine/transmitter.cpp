@@ -3,18 +3,70 @@
 #include <algorithm>
 #include <new>
 
+#include "base/log.hpp"
+
 namespace weft::engine {
 
-Transmitter::Transmitter(ibv_pd* domain, size_t buffer_size, uint32_t max_inline, int slots)
+Transmitter::Transmitter(Domain& domain, verbs::CompletionQueue& queue, size_t buffer_size,
+                         int slots, int receives)
     : slots_(slots),
       fast_floor_(slots / 2),
+      domain_(domain),
+      queue_(queue),
       total_slots_(slots),
-      inline_limit_(std::min<size_t>(max_inline, Packet::kInlineCapacity)),
-      buffers_(domain, buffer_size) {
+      receives_(receives),
+      inline_limit_(std::min<size_t>(domain.port().max_inline, Packet::kInlineCapacity)),
+      buffers_(domain.protection(), buffer_size) {
   inline_payloads_ =
       inline_limit_ < sizeof(wire::Header) ? 0 : inline_limit_ - sizeof(wire::Header) + 1;
   lone_.work = {.sg_list = &lone_.piece, .num_sge = 1, .opcode = IBV_WR_SEND};
   for (Request& request : chain_) request.work.sg_list = &request.piece;
+}
+
+Result<> Transmitter::pin_buffers(size_t count) {
+  reserved_buffers_ = count / 4;
+  return buffers_.grow(count);
+}
+
+// Without stalled peers every buffer is soon back, so the pool doesn't grow however many peers
+// there are. With them it grows by at most twice what they hold: when many stall at once, each
+// tick then serves twice as many as the last.
+bool Transmitter::has_guaranteed_buffer_for(uint32_t held) {
+  if (held >= (stalled_buffers_ != 0 ? kGuaranteed : 1)) return false;
+  return buffers_.available() != 0 ||
+         (!pinning_failed_ && added_buffers_ < 2 * stalled_buffers_ && add_buffers());
+}
+
+bool Transmitter::add_buffers() {
+  Result<> grown = buffers_.grow(kGuaranteed);
+  if (!grown && domain_.cache().trim()) grown = buffers_.grow(kGuaranteed);
+  if (!grown && !pinning_failed_)
+    (void)memory::registration_failed(grown.error(), kGuaranteed * buffers_.buffer_size());
+  pinning_failed_ = !grown;
+  if (!grown) return false;
+  added_buffers_ += kGuaranteed;
+  reserved_buffers_ += kGuaranteed;
+  return true;
+}
+
+void Transmitter::note_stalled_buffers(size_t count) {
+  stalled_buffers_ = count;
+  if (count == 0) pinning_failed_ = false;
+  if (is_out_of_buffers()) add_buffers();
+}
+
+bool Transmitter::add_slots() {
+  const int entries = receives_ + total_slots_ + added_slots_;
+  const int more = std::min(entries / 2, domain_.port().device.max_cqe - entries);
+  if (more <= 0 || resizing_failed_) return false;
+  if (!queue_.resize(entries + more)) {
+    WEFT_WARN("%s can't enlarge a CQ of %d entries, so peers that don't poll may delay others",
+              domain_.port().name.c_str(), entries);
+    resizing_failed_ = true;
+    return false;
+  }
+  added_slots_ += more;
+  return true;
 }
 
 Packet* Transmitter::take_packet() noexcept {

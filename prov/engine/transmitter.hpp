@@ -8,21 +8,39 @@
 
 #include "base/pool.hpp"
 #include "engine/packet.hpp"
+#include "verbs/resources.hpp"
 
 namespace weft::engine {
 
+/// A peer that doesn't poll keeps whatever was posted toward it, for as long as it likes. So a
+/// session takes only a share of what is free, and is guaranteed a little beyond its share. The
+/// pools grow to keep that guarantee, and what they grow by is never shared out.
+///
 /// Every request on a link holds a CQ slot, signalled or not, since a failing queue pair flushes
-/// them all. While slots are plentiful a session takes what it likes. When they are scarce it
-/// takes a small share, and signals everything, so that stalled peers can't starve the others.
+/// them all. While slots are scarce, every request is signalled.
 class Transmitter : Pinned {
  public:
   /// Requests under one doorbell.
   static constexpr size_t kChainLimit = 16;
 
-  Transmitter(ibv_pd* domain, size_t buffer_size, uint32_t max_inline, int slots);
+  /// `queue` is to have room for `slots` and `receives`.
+  Transmitter(Domain& domain, verbs::CompletionQueue& queue, size_t buffer_size, int slots,
+              int receives);
 
   size_t inline_limit() const { return inline_limit_; }
   memory::BufferPool& buffers() { return buffers_; }
+  Result<> pin_buffers(size_t count);
+
+  /// Whether a session that holds `held` buffers may take another.
+  bool has_buffer_for(uint32_t held) {
+    const size_t free = buffers_.available();
+    return (free > reserved_buffers_ && held < 2 * (free - reserved_buffers_)) ||
+           has_guaranteed_buffer_for(held);
+  }
+  /// Stalled peers hold every buffer and no more can be pinned, so payloads had better go inline.
+  bool is_out_of_buffers() const { return pinning_failed_ && buffers_.available() == 0; }
+  /// Call it at every tick, with the buffers of the sessions that have made no headway.
+  void note_stalled_buffers(size_t count);
 
   /// For the fast path: a packet for a frame with this much payload, or null.
   [[gnu::always_inline]] Packet* try_take_inline(size_t payload) {
@@ -36,14 +54,15 @@ class Transmitter : Pinned {
   bool slots_are_scarce() const { return slots_ <= total_slots_ / 2; }
   bool slots_are_abundant() const { return slots_ > total_slots_ / 4 * 3; }
   /// Whether a session with `posted` requests on its link may post another.
-  bool has_slot_for(uint32_t posted) const {
-    if (!slots_are_scarce()) return true;
-    return posted == 0 ? has_slot_for_probe()
-                       : static_cast<int>(posted) * 4 < slots_ - total_slots_ / 4;
+  bool has_slot_for(uint32_t posted) {
+    if (!slots_are_scarce() || static_cast<int>(posted) * 4 < slots_ - total_slots_ / 4)
+      return true;
+    if (posted == 0) return has_slot_for_probe();
+    return posted < kGuaranteed && has_slots_above(total_slots_ / 4);
   }
   // These two give slots back, and so may dig into the reserve.
-  bool has_slot_for_probe() const { return slots_ > total_slots_ / 16; }
-  bool has_slot_for_marker() const { return slots_ > 0; }
+  bool has_slot_for_probe() { return has_slots_above(total_slots_ / 16); }
+  bool has_slot_for_marker() { return has_slots_above(0); }
   void give_slots(uint32_t count) { slots_ += static_cast<int>(count); }
 
   /// Closes the fast path while FI_MORE holds requests back, so that the next call can't miss them.
@@ -71,19 +90,36 @@ class Transmitter : Pinned {
   int ring(ibv_qp* queue_pair);
 
  private:
+  /// Buffers, and CQ slots, for each session.
+  static constexpr uint32_t kGuaranteed = 4;
+
+  bool has_guaranteed_buffer_for(uint32_t held);
+  bool add_buffers();
+  bool has_slots_above(int floor) { return slots_ + added_slots_ > floor || add_slots(); }
+  bool add_slots();
+
   struct Request {
     ibv_send_wr work;
     ibv_sge piece;
   };
 
   size_t inline_payloads_;  // One more than the longest, so that zero can mean none.
-  int slots_;
+  int slots_;               // Free, not counting added_slots_. So it may be negative.
   int fast_floor_;
   Pool<Packet> packets_;
   Request lone_ = {};
   ibv_send_wr* refused_ = nullptr;
 
+  Domain& domain_;
+  verbs::CompletionQueue& queue_;
   int total_slots_;
+  int receives_;
+  int added_slots_ = 0;
+  bool resizing_failed_ = false;
+  size_t reserved_buffers_ = 0;  // Only for guarantees. They include added_buffers_.
+  size_t added_buffers_ = 0;
+  size_t stalled_buffers_ = 0;
+  bool pinning_failed_ = false;
   size_t inline_limit_;
   memory::BufferPool buffers_;
   size_t chained_ = 0;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <new>
 
+#include "base/log.hpp"
 #include "engine/station.hpp"
 
 namespace weft::engine {
@@ -11,6 +12,9 @@ namespace {
 constexpr size_t kMostSpare = 1024;
 /// What senders may have under way by the time that they hear of a throttle.
 constexpr size_t kUnderWay = size_t{8} << 20;
+
+/// What one peer may have here even when others have used up the limit.
+size_t allowance(size_t message_limit) { return std::max<size_t>(message_limit / kPeerShare, 16); }
 
 void destroy(Label* label) { delete static_cast<Unmatched*>(label); }
 
@@ -32,10 +36,11 @@ std::span<const wire::Piece> Unmatched::offer_pieces() {
   return {reinterpret_cast<const wire::Piece*>(pieces.data()), pieces.size() / sizeof(wire::Piece)};
 }
 
-Inbox::Inbox(Engine& engine, bool directed, size_t budget)
+Inbox::Inbox(Engine& engine, bool directed, const Settings& settings)
     : undirected_(directed ? 0 : kAnySource),
       engine_(engine),
-      throttle_at_(budget - std::min(budget / 2, kUnderWay)) {}
+      throttle_at_(settings.unmatched_limit - std::min(settings.unmatched_limit / 2, kUnderWay)),
+      halt_at_(settings.unmatched_messages) {}
 
 // Each station has dropped its messages by now.
 Inbox::~Inbox() { spare_.clear_and_dispose(destroy); }
@@ -72,7 +77,31 @@ Unmatched& Inbox::store(Session& session, const Envelope& envelope, Unmatched::F
     throttled_.push_back(session);
     session.throttle_peer();
   }
+  if (held_messages_ > halt_at_) [[unlikely]]
+    halt(session);
   return message;
+}
+
+[[gnu::noinline]] void Inbox::halt(Session& session) {
+  if (is_listed<Halted>(session) || session.unmatched() <= allowance(halt_at_)) return;
+  if (!std::exchange(has_warned_, true)) {
+    WEFT_WARN(
+        "more than %zu messages wait for a receive, so %s is told to stop sending; "
+        "FI_WEFT_UNMATCHED_MESSAGES sets that limit",
+        halt_at_, session.address().text().c_str());
+  }
+  halted_.push_back(session);
+  session.throttle_peer();
+}
+
+/// After one of the session's messages has gone.
+[[gnu::noinline]] void Inbox::release_halted(Session& session) {
+  if (held_messages_ <= halt_at_) {
+    halted_.clear_and_dispose([](Session* halted) { halted->throttle_peer(); });
+  } else if (is_listed<Halted>(session) && session.unmatched() <= allowance(halt_at_)) {
+    unlist<Halted>(session);
+    session.throttle_peer();
+  }
 }
 
 /// Declines whatever store() would have to allocate for. The payload follows the header.
@@ -106,6 +135,8 @@ void Inbox::discard(Unmatched& message) {
   if (held_bytes_ <= throttle_at_ / 2)
     throttled_.clear_and_dispose([](Session* session) { session->throttle_peer(); });
   message.session->drop_unmatched();
+  if (!halted_.empty()) [[unlikely]]
+    release_halted(*message.session);
 
   if (spare_count_ == kMostSpare) return destroy(&message);
   message.large.reset();
@@ -120,14 +151,16 @@ void Inbox::for_each_message(const auto& visit) {
   }
 }
 
-void Inbox::on_withdraw(const Session& session, uint64_t handle) {
-  for_each_message([&](Unmatched& message) {
-    if (message.session != &session || message.form != Unmatched::Form::kOffer ||
-        message.offer_handle() != handle)
-      return;
-    if (!message.claimed) return discard(message);
-    message.form = Unmatched::Form::kWithdrawn;  // The claimant must hear of it.
-  });
+Unmatched* Inbox::find_offer(const Session& session, uint64_t handle) {
+  for (List<Label, InOrder>* list : {&claimed_, &tagged_.messages(), &untagged_.messages()}) {
+    for (Label& label : *list) {
+      auto& message = static_cast<Unmatched&>(label);
+      if (message.session == &session && message.form == Unmatched::Form::kOffer &&
+          message.offer_handle() == handle)
+        return &message;
+    }
+  }
+  return nullptr;
 }
 
 void Inbox::relabel() {
@@ -141,7 +174,7 @@ void Inbox::decline_offers(const Station& station) noexcept try {
   for_each_message([&](Unmatched& message) {
     Session& session = *message.session;
     if (&session.station() != &station || message.form != Unmatched::Form::kOffer) return;
-    if (!session.ending()) session.decline(message.offer_handle());
+    if (!session.ending()) session.decline(message.offer_handle(), FI_WEFT_E_PEER_CLOSED);
     discard(message);
   });
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the caller comes again.

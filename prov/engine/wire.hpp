@@ -21,19 +21,29 @@ enum class Type : uint8_t {
   kSegment,   ///< the rest.
   kOffer,     ///< A message whose payload stays with the sender.
   kPull,      ///< Asks for an offer's payload as frames.
-  kWithdraw,  ///< The offer was canceled.
+  kWithdraw,  ///< A step in canceling an offer.
   kWrite,     ///< RMA, toward a target whose CPU must see it.
   kRead,
   kAtomic,
   kData,      ///< Part of the answer to a pull or a read, and
   kResult,    ///< the end of any answer.
   kWritten,   ///< The CQ data of the RDMA writes just before it.
-  kThrottle,  ///< Whether the peer should keep its payloads.
+  kThrottle,  ///< What the peer should keep to itself.
   kGoodbye,
   // These two belong to one link: they are neither counted nor replayed.
   kAck,
   kResume,
 };
+
+/// Header::data of kWithdraw.
+enum class Withdrawal : uint8_t {
+  kDone,     ///< The offer is gone, and so are its keys.
+  kAsked,    ///< The sender would like to take it back. A result grants that.
+  kTooLate,  ///< The receiver has matched it.
+};
+
+/// Header::data of kThrottle.
+enum class Throttle : uint8_t { kOff, kPayloads, kMessages };
 
 // The bits of Header::control.
 inline constexpr uint32_t kTypeMask = 0x0F;

@@ -24,6 +24,11 @@ void Registration::evict() {
   if (entry_ != nullptr && entry_->index != nullptr) entry_->index->remove(*entry_);
 }
 
+void Registration::revoke() {
+  evict();
+  if (entry_ != nullptr) entry_->region.reset();
+}
+
 void Registration::release() { CacheIndex::release(*entry_); }
 
 RegistrationCache::RegistrationCache(ibv_pd* domain, size_t byte_limit)

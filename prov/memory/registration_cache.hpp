@@ -41,6 +41,8 @@ class Registration {
 
   /// Takes it out of the cache, so that the keys die as soon as its last holder lets go.
   void evict();
+  /// Makes the keys die now. Requests that use them fail, those of other holders too.
+  void revoke();
 
  private:
   friend class RegistrationCache;

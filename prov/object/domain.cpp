@@ -2,6 +2,7 @@
 
 #include "base/versions.hpp"
 #include "object/event_queue.hpp"
+#include "object/exit_hook.hpp"
 #include "object/trigger_queue.hpp"
 
 namespace weft {
@@ -45,9 +46,11 @@ Domain::Domain(Fabric& fabric, const fi_info& info, verbs::Port port,
       cache_(protection_.get(), fabric.settings().cache_size),
       triggers_(std::make_unique<TriggerQueue>(drivers_)) {
   info_->handle = nullptr;
+  ExitHook::add_domain(*this);
 }
 
 Domain::~Domain() {
+  ExitHook::remove_domain(*this);
   {
     const Guard guard = Guard::control(*this);
     closing_ = true;

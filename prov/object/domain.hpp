@@ -2,10 +2,12 @@
 #pragma once
 
 #include <rdma/fi_domain.h>
+#include <unistd.h>
 
 #include <memory>
 #include <mutex>
 
+#include "base/list.hpp"
 #include "base/thread.hpp"
 #include "memory/registration_cache.hpp"
 #include "object/driver.hpp"
@@ -18,9 +20,12 @@
 namespace weft {
 
 class EventQueue;
+class ExitHook;
 class TriggerQueue;
 
-class Domain : public fid_domain, public Object {
+struct AtExit;
+
+class Domain : public fid_domain, public Object, public Hook<AtExit> {
  public:
   using Fid = fid_domain;
 
@@ -75,6 +80,9 @@ class Domain : public fid_domain, public Object {
 
   /// Every enabled data path. With FI_PROGRESS_AUTO a thread of the domain's drives them.
   DriverSet& drivers() { return drivers_; }
+  List<ExitHook, AtExit>& exit_hooks() { return exit_hooks_; }
+  /// The process that opened it.
+  pid_t process() const { return process_; }
 
  private:
   Domain(Fabric& fabric, const fi_info& info, verbs::Port port, verbs::Owned<ibv_pd> protection);
@@ -93,6 +101,8 @@ class Domain : public fid_domain, public Object {
   WaitObject wait_;
   DriverSet drivers_{wait_};
   std::unique_ptr<TriggerQueue> triggers_;
+  List<ExitHook, AtExit> exit_hooks_;
+  pid_t process_ = getpid();
   bool closing_ = false;
   Thread progress_thread_;
 };

@@ -1,5 +1,7 @@
 #include "object/trigger_queue.hpp"
 
+#include <algorithm>
+
 namespace weft {
 namespace {
 
@@ -72,16 +74,18 @@ void TriggerQueue::release(Counter& counter) noexcept {
 // Starting one may make others due, and they join the end of the list.
 bool TriggerQueue::start_due() noexcept {
   bool started = false;
-  ++pass_;
+  weft::List<Trigger, Blocked> blocked;
   for (auto next = due_.begin(); next != due_.end();) {
-    Trigger::Lane* lane = (*next)->lane();
-    if ((lane == nullptr || lane->blocked_in_pass != pass_) && (*next)->start()) {
+    Trigger& trigger = **next;
+    if (std::ranges::any_of(blocked, [&](const Trigger& one) { return trigger.follows(one); })) {
+      ++next;
+    } else if (trigger.start()) {
       next = due_.erase(next);
       started = true;
-      continue;
+    } else {
+      blocked.push_back(trigger);
+      ++next;
     }
-    if (lane != nullptr) lane->blocked_in_pass = pass_;
-    ++next;
   }
   return started;
 }

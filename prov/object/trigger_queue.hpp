@@ -12,8 +12,10 @@
 
 namespace weft {
 
+struct Blocked;
+
 /// Something to do once a counter reaches a threshold.
-class Trigger : Pinned {
+class Trigger : public Hook<Blocked>, Pinned {
  public:
   struct Condition {
     Counter* counter;
@@ -22,17 +24,19 @@ class Trigger : Pinned {
     const fi_deferred_work* work;
   };
 
-  /// Those in one lane start in order, even if one has to wait for room.
-  struct Lane {
-    uint64_t blocked_in_pass = 0;
-  };
+  /// One direction of one endpoint. Its triggers toward one peer start in order, even if one has
+  /// to wait for room. Those toward other peers don't wait for that one.
+  struct Sequence {};
 
-  Trigger(const Condition& condition, Lane* lane)
-      : counter_(condition.counter), condition_(condition), lane_(lane) {}
+  Trigger(const Condition& condition, const Sequence* sequence, fi_addr_t peer = FI_ADDR_UNSPEC)
+      : counter_(condition.counter), condition_(condition), sequence_(sequence), peer_(peer) {}
   virtual ~Trigger() = default;
 
   const Condition& condition() const { return condition_; }
-  Lane* lane() const { return lane_; }
+  const Sequence* sequence() const { return sequence_; }
+  bool follows(const Trigger& other) const {
+    return sequence_ == other.sequence_ && peer_ == other.peer_;
+  }
 
   /// False if it would block. It reports any other failure itself.
   virtual bool start() noexcept = 0;
@@ -40,7 +44,8 @@ class Trigger : Pinned {
  private:
   Ref<Counter> counter_;
   Condition condition_;
-  Lane* lane_;
+  const Sequence* sequence_;
+  fi_addr_t peer_;
 };
 
 /// Used under the domain's lock. It costs nothing until the first trigger. From then on every CQ
@@ -84,7 +89,6 @@ class TriggerQueue final : Driver, Pinned {
   /// allocates nothing.
   std::multimap<std::pair<Counter*, uint64_t>, List> waiting_;
   List due_;
-  uint64_t pass_ = 0;
   Alarm retry_;
   bool retrying_ = false;
   bool active_ = false;

@@ -43,8 +43,9 @@ class TriggerSource::Operation final : public Trigger {
  public:
   Operation(TriggerSource& source, const Condition& condition, const Transfer& transfer,
             const AtomicPart* part)
-      : Trigger(condition,
-                (transfer.flags & FI_RECV) != 0 ? &source.receive_lane_ : &source.transmit_lane_),
+      : Trigger(condition, (transfer.flags & FI_RECV) != 0 ? &source.receives_ : &source.transmits_,
+                (transfer.flags & FI_RECV) == 0 && source.bindings_.addresses ? transfer.peer
+                                                                              : FI_ADDR_UNSPEC),
         source_(source),
         transfer_(transfer),
         local_(transfer.local.begin(), transfer.local.end()),

@@ -33,14 +33,14 @@ class TriggerSource : Pinned {
   class Operation;
 
   bool owns(const Trigger& trigger) const {
-    return trigger.lane() == &transmit_lane_ || trigger.lane() == &receive_lane_;
+    return trigger.sequence() == &transmits_ || trigger.sequence() == &receives_;
   }
 
   Domain& domain_;
   const Bindings& bindings_;
   DataPath* const& path_;
-  Trigger::Lane transmit_lane_;
-  Trigger::Lane receive_lane_;
+  Trigger::Sequence transmits_;
+  Trigger::Sequence receives_;
   /// By completion counter, and the endpoint's own or null. The data path may count on these for as
   /// long as the endpoint is open.
   std::map<std::pair<Counter*, Counter*>, std::shared_ptr<Counter>> work_counters_;

@@ -40,6 +40,9 @@ class CompletionQueue {
   /// The number of completions, or a negative number if the device failed.
   int poll(ibv_wc* completions, int count) const { return ibv_poll_cq(get(), count, completions); }
 
+  /// False if the device can't do it.
+  bool resize(int depth) const { return ibv_resize_cq(get(), depth) == 0; }
+
   /// Makes descriptor() unreadable until the next completion arrives. Poll once more afterwards:
   /// completions that are there already raise no event.
   Result<> arm() const;

@@ -69,6 +69,9 @@ TEST(a_dead_host_is_reported_after_the_peer_timeout) {
   const int64_t timeout_ms = 10000;
   const int64_t retries_ms = 10000;  // For the link to fail first, under emulation.
   set_variable("FI_WEFT_PEER_TIMEOUT", "10");
+  // This endpoint has nothing under way when the host dies, so only its idle probes can tell.
+  struct stream* idle = start_stream(7004, 2 * (size_t)kStreamWindow);
+  finish_streams(idle, NULL);
   struct stream* stream = start_stream(7003, SIZE_MAX);
   run_streams(stream, NULL, 100);
   if (!is_first_host()) {
@@ -88,4 +91,5 @@ TEST(a_dead_host_is_reported_after_the_peer_timeout) {
   assert_int_equal(expect_event_error(stream->node->eq).prov_errno, FI_WEFT_E_PEER_TIMEOUT);
   stream->length = 0;
   AWAIT((advance_stream(stream), outstanding(&stream->sends) == 0));
+  assert_int_equal(expect_event_error(idle->node->eq).prov_errno, FI_WEFT_E_PEER_TIMEOUT);
 }

@@ -14,7 +14,7 @@ using namespace weft::engine;
 auto fields(const Hello& hello) {
   return std::tie(hello.role, hello.rma_by_message, hello.source_context, hello.target_context,
                   hello.port, hello.buffer_size, hello.incarnation, hello.peer_incarnation,
-                  hello.epoch);
+                  hello.epoch, hello.negotiates);
 }
 
 auto fields(const Rejection& rejection) { return std::tie(rejection.refusal); }

@@ -53,6 +53,8 @@ TEST(a_size_takes_binary_units_in_any_case) {
     assert_read("FI_WEFT_EAGER_LIMIT", value, &Settings::eager_limit, 64 * KIB);
   }
   assert_read("FI_WEFT_BUFFER_SIZE", "1M", &Settings::buffer_size, MIB);
+  assert_read("FI_WEFT_UNSENT_LIMIT", "1 GiB", &Settings::unsent_limit, 1024 * MIB);
+  assert_read("FI_WEFT_UNMATCHED_MESSAGES", "4M", &Settings::unmatched_messages, 4 * MIB);
   assert_read("FI_WEFT_UNMATCHED_LIMIT", "1.5G", &Settings::unmatched_limit, 1536 * MIB);
   assert_read("FI_WEFT_CACHE_SIZE", "0", &Settings::cache_size, 0);
 }

@@ -94,6 +94,7 @@ int refusal_of_hello_with(size_t offset, const char* replacement) {
 }
 
 void a_hello_is_checked_field_by_field(void** /*state*/) {
+  assert_int_equal(std::to_integer<int>(PrivateData(Hello{.negotiates = true}).bytes()[4]), 2);
   assert_int_equal(refusal_of_hello_with(0, "03"), FI_WEFT_E_PROTOCOL_MISMATCH);
   assert_int_equal(refusal_of_hello_with(2, "02"), FI_WEFT_E_WIRE_VERSION);
   assert_int_equal(refusal_of_hello_with(3, "04"), FI_WEFT_E_MALFORMED);

@@ -136,21 +136,6 @@ TEST(a_sender_may_close_before_the_receiver_polls_again) {
   expect_no_event(pair.b->eq);
 }
 
-/// Injects until the peer's buffers and its own send queue are full. Returns how many it took.
-static size_t fill_link(struct node* node) {
-  size_t count = 0;
-  for (int64_t last = now_ms(); now_ms() - last < 30;) {
-    char bytes[kInlineSize];
-    fill_pattern(bytes, sizeof bytes, count);
-    const ssize_t result = fi_tinject(node->ep, bytes, sizeof bytes, node->peer, count);
-    if (result == -FI_EAGAIN) continue;
-    assert_ok(result);
-    ++count;
-    last = now_ms();
-  }
-  return count;
-}
-
 static void wait_and_close(struct process* parent) {
   struct node* node = open_node(OPTIONS());
   meet(parent, node);

@@ -1,11 +1,13 @@
 FAULT_TESTS = test/api/faults/peers test/api/faults/links test/api/faults/keys \
   test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed \
-  test/api/faults/sweep test/api/faults/scale
+  test/api/faults/sweep test/api/faults/scale test/api/faults/exiting \
+  test/api/faults/canceling test/api/faults/stalls
 check_PROGRAMS += $(FAULT_TESTS)
 TESTS += $(FAULT_TESTS)
 GUEST_TESTS += test/api/faults/peers test/api/faults/keys
-LONG_GUEST_TESTS += test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed
-THREADED_TESTS += test/api/faults/links
+LONG_GUEST_TESTS += test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed \
+  test/api/faults/exiting test/api/faults/canceling test/api/faults/stalls
+THREADED_TESTS += test/api/faults/links test/api/faults/exiting
 LONG_TESTS += test/api/faults/long.sh
 EXTRA_DIST += test/api/faults/long.sh
 
@@ -17,6 +19,9 @@ test_api_faults_pressure_LDADD = $(API_SUPPORT)
 test_api_faults_malformed_LDADD = $(API_SUPPORT) $(RDMACM_LIBS) $(VERBS_LIBS)
 test_api_faults_sweep_LDADD = $(API_SUPPORT)
 test_api_faults_scale_LDADD = $(API_SUPPORT)
+test_api_faults_exiting_LDADD = $(API_SUPPORT)
+test_api_faults_canceling_LDADD = $(API_SUPPORT)
+test_api_faults_stalls_LDADD = $(API_SUPPORT)
 
 test_api_faults_malformed_SOURCES = test/api/faults/malformed.c \
   test/api/faults/stranger.c test/api/faults/stranger.h

@@ -141,6 +141,7 @@ TEST(a_bad_frame_ends_only_its_own_session) {
       {"an offer whose pieces overflow",
        {FRAME(kOffer, 0, 0, 1, 0, 1ULL << 63, 1, 0, 1ULL << 63, 1)}},
       {"an offer with half a piece", {FRAME(kOffer, 0, 100, 1, 4096)}},
+      {"a withdrawal of no known kind", {{kHeaderSize, {kWithdraw, 0, 0, 0, 3}}}},
       {"a write longer than its piece", {FRAME(kWrite | kLast, 1, address, 4, key, 1)}},
       {"a write without a piece", {FRAME(kWrite | kLast, 1)}},
       {"an atomic with too many pieces", {FRAME(kAtomic, 1, atomic_word(0, FI_UINT64, FI_SUM, 9))}},
@@ -164,6 +165,39 @@ TEST(a_bad_frame_ends_only_its_own_session) {
   }
   assert_blank(region->bytes, region->size);
   AWAIT(statistics_of(pair.b).sessions == 1);
+}
+
+/// Has the node send one frame and see it complete. Then comes back on a new link, where nothing is
+/// in doubt, and says that it has taken `count` frames.
+static struct stranger* resume_with_count(struct node* node, uint8_t count) {
+  const struct region* region = expose(node, 1000);
+  struct bytes greeting = hello();
+  struct stranger* first = call_node(node, greeting);
+  memcpy(greeting.data + 24, first->answer.data + 16, 8);
+  say(first, FRAME(kRead, 1, region->address, region->size, region->key));
+  AWAIT(listen_to(first).data[0] == kResult);
+  drive_for(on_softnic() ? 20 : 500);
+
+  greeting.data[32] = 9;  // A later epoch
+  struct stranger* second = call_node(node, greeting);
+  assert_true(second->accepted);
+  struct bytes resume = FRAME(kResume, 0);
+  resume.data[4] = count;
+  say(second, resume);
+  return second;
+}
+
+TEST(a_resumed_session_goes_on_only_if_the_counts_agree_even_when_nothing_is_in_doubt) {
+  capture_log();
+  struct node* node = open_node(kEverything);
+  say(resume_with_count(node, 1), FRAME(kMessage | kTagged, kTag));
+  expect_received(post_receive(node, FI_ADDR_UNSPEC, kTag, 0));
+  for (uint8_t count = 0; count <= 2; count += 2) {
+    forget_log();
+    struct stranger* stranger = resume_with_count(node, count);
+    AWAIT(was_hung_up_on(stranger));
+    expect_logged("frames, of 1 sent");
+  }
 }
 
 TEST(frames_about_operations_that_do_not_exist_are_ignored) {

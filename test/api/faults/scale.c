@@ -1,6 +1,5 @@
 // What weft holds for each message, peer and address, and that it lets go.
 #include <arpa/inet.h>
-#include <sys/resource.h>
 
 #include "../support/faults.h"
 #include "../support/traffic.h"
@@ -87,13 +86,6 @@ TEST(unmatched_payloads_stay_within_the_budget) {
     assert_in_range(receive_flood(flood, &statistics), 1, budget / flood.count + 256);
     assert_in_range(statistics.unmatched_bytes_peak, 0, budget);
   }
-}
-
-static void allow_many_descriptors(void) {
-  struct rlimit limit;
-  assert_ok(getrlimit(RLIMIT_NOFILE, &limit));
-  limit.rlim_cur = limit.rlim_max;
-  assert_ok(setrlimit(RLIMIT_NOFILE, &limit));
 }
 
 /// Opens endpoints, which share all else, and has each exchange a message with its parent's.

@@ -75,6 +75,20 @@ struct pair open_linked_pair(struct options options) {
   return pair;
 }
 
+size_t fill_link(struct node* node) {
+  size_t count = 0;
+  for (int64_t last = now_ms(); now_ms() - last < 30;) {
+    char bytes[kInlineSize];
+    fill_pattern(bytes, sizeof bytes, count);
+    const ssize_t result = fi_tinject(node->ep, bytes, sizeof bytes, node->peer, count);
+    if (result == -FI_EAGAIN) continue;
+    assert_ok(result);
+    ++count;
+    last = now_ms();
+  }
+  return count;
+}
+
 struct completion peek(struct node* node, fi_addr_t source, uint64_t tag, uint64_t flags,
                        void* context) {
   const struct fi_msg_tagged request = {.addr = source, .tag = tag, .context = context};

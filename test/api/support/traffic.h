@@ -49,6 +49,9 @@ struct completion pass_message_to(struct node* from, fi_addr_t destination, stru
 struct completion pass_message(struct node* from, struct node* to, size_t size);
 /// A pair whose link is up.
 struct pair open_linked_pair(struct options options);
+/// Injects toward `node->peer` until the peer's buffers and its own send queue are full. The tags
+/// count from 0. Returns how many it took.
+size_t fill_link(struct node* node);
 
 /// FI_PEEK with more flags. Returns the entry that it makes, of either kind.
 struct completion peek(struct node* node, fi_addr_t source, uint64_t tag, uint64_t flags,
