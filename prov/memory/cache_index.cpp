@@ -8,12 +8,11 @@ CacheEntry* CacheIndex::hold(Range range, Use use) {
   if (count_ == 0) return nullptr;
   const bool settled = monitor_->settle();
   remove_changed();
+  // Until the log is whole, any entry may be stale. A later look-up will know which ones are.
+  if (!settled) [[unlikely]]
+    return nullptr;
   CacheEntry* entry = find(range, use);
   if (entry == nullptr) return nullptr;
-  if (!settled) [[unlikely]] {
-    remove(*entry);
-    return nullptr;
-  }
   if (entry->holders++ == 0) idle_.erase(idle_.iterator_to(*entry));
   return entry;
 }
@@ -35,6 +34,8 @@ CacheEntry* CacheIndex::find(Range range, Use use) {
 void CacheIndex::offer(CacheEntry& entry) {
   const size_t bytes = entry.range.pages().size();
   if (bytes > byte_limit_) return;
+  // Inside another entry it would break their order, and so hide that one from its changes.
+  if (find(entry.range, entry.use) != nullptr) return;
   if (count_ == 0) {
     monitor_ = Monitor::shared();
     if (monitor_ == nullptr) return;

@@ -26,13 +26,15 @@ class CacheIndex : Pinned {
   explicit CacheIndex(size_t byte_limit) : byte_limit_(byte_limit) {}
   ~CacheIndex() { clear(); }
 
-  /// Adds a holder to an entry that has the present pages of `range`. Null if there is none.
+  /// Adds a holder to an entry that has the present pages of `range`. Null if there is none, or if
+  /// a change has yet to reach the log.
   CacheEntry* hold(Range range, Use use);
   /// Takes a holder from an entry, in an index or not.
   static void release(CacheEntry& entry);
 
-  /// Takes in an entry that hold() just failed to find, if its memory can be watched and room can
-  /// be made. Call it before registering, so that no change falls between the two.
+  /// Takes in an entry that hold() just failed to find, if no other contains it, its memory can be
+  /// watched and room can be made. Call it before registering, so that no change falls between the
+  /// two.
   void offer(CacheEntry& entry);
   void remove(CacheEntry& entry);
   /// Removes the entries that nobody holds. False if there were none.

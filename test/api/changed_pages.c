@@ -186,6 +186,65 @@ TEST(an_address_that_another_thread_is_still_unmapping_carries_the_new_bytes) {
   }
 }
 
+static atomic_bool started;
+static atomic_bool discarding;
+
+static long discard_repeatedly(void* buffer) {
+  while (!started) sched_yield();
+  while (discarding) madvise(buffer, kSize, MADV_DONTNEED);
+  return 0;
+}
+
+static void stop_discarding(void* unused) {
+  (void)unused;
+  discarding = false;
+  started = true;
+}
+
+/// Sends new bytes, and checks them. True if that took no new registration.
+static bool send_range(struct rig* rig, char* source, size_t size, char* target) {
+  struct node* a = rig->pair.a;
+  const uint64_t misses = statistics_of(a).cache_misses;
+  fill_pattern(source, size, ++rig->seed);
+  POST(fi_recv(rig->pair.b->ep, target, size, NULL, FI_ADDR_UNSPEC, NULL));
+  POST(fi_send(a->ep, source, size, NULL, a->peer, NULL));
+  expect_completion(rig->pair.b->rx_cq, NULL);
+  expect_completion(a->tx_cq, NULL);
+  assert_pattern(target, size, rig->seed);
+  return statistics_of(a).cache_misses == misses;
+}
+
+TEST(overlapping_buffers_follow_a_change_after_other_threads_discarded_memory) {
+  enum { kThreads = 8 };
+  struct rig rig = open_rig();
+  char* target = blank(2 * MIB);
+  char* others = map_pages(kThreads * kSize);
+  defer(stop_discarding, NULL);
+  for (int round = 0; round < 3; ++round) {
+    char* first = map_pages(3 * MIB);
+    char* second = first + MIB;
+    send_range(&rig, others, kThreads * kSize, target);
+    send_range(&rig, first, 2 * MIB, target);
+    send_range(&rig, second, 2 * MIB, target);
+
+    // The threads' changes keep the cache from trusting its entries, which shows as a miss.
+    struct worker* workers[kThreads];
+    started = false;
+    discarding = true;
+    for (size_t i = 0; i < kThreads; ++i) {
+      workers[i] = start_worker(discard_repeatedly, others + i * kSize);
+    }
+    started = true;
+    for (int sent = 0; sent < 50 && send_range(&rig, second + kSize, kSize, target);) ++sent;
+    discarding = false;
+    for (size_t i = 0; i < kThreads; ++i) join_worker(workers[i]);
+
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    assert_ptr_equal(mmap(second, getpagesize(), PROT_READ | PROT_WRITE, flags, -1, 0), second);
+    assert_false(send_range(&rig, second, 2 * MIB, target));
+  }
+}
+
 TEST(a_read_only_buffer_can_be_sent_and_follows_later_writes) {
   struct rig rig = open_rig();
   for (enum role role = 0; role < kReceiveTarget; ++role) {

@@ -8,7 +8,9 @@
 
 #include <cinttypes>
 #include <cstdio>
+#include <map>
 #include <thread>
+#include <vector>
 
 #include "memory_fixture.hpp"
 
@@ -53,6 +55,84 @@ void replace(char* pages, size_t size = kSize) {
   assert_ok(munmap(pages, size));
   assert_true(map_pages_at(pages, size));
 }
+
+/// Runs `body` while the discarding of `watched` has begun and the monitor has yet to read it.
+template <typename Body>
+void while_unsettled(char* watched, Body body) {
+  AWAIT(weft::memory::Monitor::shared()->settle());
+  stall_monitor(Stall::kBeforeReading);
+  std::thread discarder([watched] { madvise(watched, kSize, MADV_DONTNEED); });
+  AWAIT(stalled);
+  body();
+  resume_monitor();
+  discarder.join();
+}
+
+/// Acquires and changes random parts of one mapping, and knows which pages each key has. It asserts
+/// nothing, so any thread may run it.
+class Model {
+ public:
+  Model(RegistrationCache& cache, uint64_t seed)
+      : cache_(cache), seed_(seed), pages_(map_pages(kPages * page_)) {}
+
+  void acquire() {
+    // Halves of pages, so that ranges often nest, overlap, share an end and share a page.
+    const size_t begin = below(2 * kPages);
+    const size_t length = 1 + below(std::min(2 * kPages - begin, below(2) == 0 ? 3 : kPages));
+    const weft::Range range = {begin * page_ / 2, (begin + length) * page_ / 2};
+    const Use use = below(8) == 0 ? Use::kLocalWrite : Use::kRemoteRead;
+    const uint64_t misses = cache_.misses();
+    auto registration = cache_.acquire(pages_ + range.begin, range.size(), use);
+    if (!registration) {
+      ++faults_;
+      return;
+    }
+    Registered& known = keys_[registration->local_key()];
+    if (cache_.misses() != misses) known = {range, use, clock_};
+    bool is_right = known.use == use && known.range.contains(range);
+    for (size_t page = range.begin / page_; page * page_ < range.end; ++page) {
+      is_right = is_right && changed_[page] <= known.when;
+    }
+    if (!is_right) ++faults_;
+    if (below(32) == 0) registration->evict();
+    if (below(4) == 0) held_[below(std::size(held_))] = *std::move(registration);
+  }
+
+  void step() {
+    if (below(6) != 0) return acquire();
+    const size_t page = below(kPages);
+    char* start = pages_ + page * page_;
+    constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    const bool done = below(2) == 0
+                          ? madvise(start, page_, MADV_DONTNEED) == 0
+                          : mmap(start, page_, PROT_READ | PROT_WRITE, kFlags, -1, 0) == start;
+    if (!done) ++faults_;
+    changed_[page] = ++clock_;
+  }
+
+  size_t faults() const { return faults_; }
+
+ private:
+  static constexpr size_t kPages = 16;
+
+  struct Registered {
+    weft::Range range;
+    Use use = Use::kLocalRead;
+    uint64_t when = 0;
+  };
+
+  size_t below(size_t limit) { return next_random(&seed_) % limit; }
+
+  RegistrationCache& cache_;
+  uint64_t seed_;
+  size_t page_ = static_cast<size_t>(getpagesize());
+  char* pages_;
+  uint64_t clock_ = 0;
+  uint64_t changed_[kPages] = {};
+  std::map<uint32_t, Registered> keys_;
+  Registration held_[3];
+  size_t faults_ = 0;
+};
 
 }  // namespace
 
@@ -127,6 +207,54 @@ TEST(a_shrunk_mapping_is_forgotten) {
   assert_ptr_equal(mremap(pages, 2 * kSize, kSize, 0), pages);
   assert_ptr_equal(mremap(pages, kSize, 2 * kSize, 0), pages);
   put_in_cache(cache, pages, 2 * kSize);
+}
+
+TEST(an_unsettled_lookup_in_the_overlap_of_two_entries_hides_neither_from_a_change) {
+  auto& cache = open_cache();
+  // The look-up ends inside both entries, and then where the first one does.
+  for (const size_t size : {kSize, 2 * kSize}) {
+    char* other = cached_pages(cache);
+    char* pages = map_pages(7 * kSize);
+    put_in_cache(cache, pages, 5 * kSize);
+    put_in_cache(cache, pages + 2 * kSize, 5 * kSize);
+    bool hit = true;
+    while_unsettled(other, [&] { hit = hits(cache, pages + 3 * kSize, size); });
+    assert_false(hit);
+    replace(pages + 2 * kSize);
+    assert_false(hits(cache, pages + 2 * kSize, 5 * kSize));
+  }
+}
+
+TEST(nested_and_overlapping_ranges_agree_with_a_model) {
+  auto& cache = open_cache();
+  char* other = map_pages(kSize);
+  const Registration watcher = hold(open_cache(), other);
+  auto& model = make<Model>(std::ref(cache), 1);
+  for (size_t round = 0; round < scaled(60, 2000); ++round) {
+    for (int step = 0; step < 30; ++step) model.step();
+    while_unsettled(other, [&] {
+      for (int step = 0; step < 3; ++step) model.acquire();
+    });
+  }
+  assert_int_equal(model.faults(), 0);
+  assert_true(cache.hits() > 0);
+}
+
+TEST(caches_in_several_threads_agree_with_their_models) {
+  std::vector<Model*> models;
+  // The smaller caches also have to make room.
+  for (const size_t limit : {kSize, 2 * kSize, 64 * MIB, 64 * MIB}) {
+    models.push_back(&make<Model>(std::ref(open_cache(limit)), models.size() + 2));
+  }
+  std::vector<std::thread> threads;
+  threads.reserve(models.size());
+  for (Model* model : models) {
+    threads.emplace_back([model, steps = scaled(1500, 50000)] {
+      for (size_t step = 0; step < steps; ++step) model->step();
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  for (const Model* model : models) assert_int_equal(model->faults(), 0);
 }
 
 TEST(a_trimmed_heap_is_forgotten) {
