@@ -132,6 +132,7 @@ enum fi_weft_error {
 /*
  * The err_data of error entries, except with FI_WEFT_E_REJECTED and FI_WEFT_E_UNKNOWN_SOURCE
  * (there it is the sender's address). fi_cq_strerror and fi_eq_strerror put it into words.
+ * It is never copied to the caller's buffer for FI_ENOMSG, FI_ECANCELED or FI_ETRUNC.
  */
 struct fi_weft_error_data {
   uint32_t detail; /* an errno, the device's vendor code, or the CM's status */

@@ -115,8 +115,18 @@ union error_entry {
 };
 enum { kSizeWord = offsetof(struct fi_cq_err_entry, err_data_size) / 8, kUntouched = 0x5a5a };
 
-/// Reads the error of a canceled receive as an application of that version.
+/// An address where nothing listens any more.
+static struct name vacant_name(void) {
+  set_variable("FI_WEFT_PEER_TIMEOUT", "100ms");
+  struct node* gone = open_node(OPTIONS());
+  const struct name name = name_of(gone);
+  close_node(gone);
+  return name;
+}
+
+/// Reads the error of a send to nobody as an application of that version.
 static union error_entry read_error_as(uint32_t version, void* data, size_t size) {
+  const struct name nobody = vacant_name();
   struct node* node = open_resources(OPTIONS());
   struct fid_domain* domain = domain_of_version(node, version);
   struct fid_cq** cq = closed_at_end();
@@ -128,14 +138,14 @@ static union error_entry read_error_as(uint32_t version, void* data, size_t size
   assert_ok(fi_ep_bind(*ep, &(*cq)->fid, FI_TRANSMIT | FI_RECV));
   assert_ok(fi_ep_bind(*ep, &(*av)->fid, 0));
   assert_ok(fi_enable(*ep));
-  POST(fi_recv(*ep, NULL, 0, NULL, FI_ADDR_UNSPEC, context_of(0)));
-  assert_ok(fi_cancel(&(*ep)->fid, context_of(0)));
+  assert_returns(fi_av_insert(*av, &nobody.address, 1, NULL, 0, NULL), 1);
+  POST(fi_send(*ep, NULL, 0, NULL, 0, context_of(0)));
   AWAIT(fi_cq_read(*cq, blank(8), 1) == -FI_EAVAIL);
 
   union error_entry error = {.entry = {.err_data = data, .err_data_size = size}};
   error.words[kSizeWord + 1] = kUntouched;
   assert_returns((*cq)->ops->readerr(*cq, &error.entry, 0), 1);
-  assert_int_equal(error.entry.err, FI_ECANCELED);
+  assert_ptr_equal(error.entry.op_context, context_of(0));
   return error;
 }
 
@@ -156,6 +166,62 @@ TEST(an_error_entry_is_written_as_far_as_the_api_version_has_it) {
   assert_int_equal(error.entry.err_data_size, 2);
   assert_true(own[1] == 0 && own[2] != 0);
   assert_int_equal(error.words[kSizeWord + 1], FI_ADDR_NOTAVAIL);
+}
+
+static void read_next_error(struct fid_cq* cq, struct fi_cq_err_entry* entry) {
+  struct fi_cq_tagged_entry unused;
+  AWAIT(fi_cq_read(cq, &unused, 1) == -FI_EAVAIL);
+  assert_returns(fi_cq_readerr(cq, entry, 0), 1);
+}
+
+static void cancel_a_receive(struct node* node) {
+  POST(fi_recv(node->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, context_of(0)));
+  assert_ok(fi_cancel(&node->ep->fid, context_of(0)));
+}
+
+static void read_into_stray_entry(struct node* node, int err, const char* words) {
+  struct fi_cq_err_entry entry;
+  memset(&entry, 0x5a, sizeof entry);
+  read_next_error(node->rx_cq, &entry);
+  assert_int_equal(entry.err, err);
+  assert_int_equal(entry.err_data_size, 0);
+  const char* text = fi_cq_strerror(node->rx_cq, entry.prov_errno, entry.err_data, NULL, 0);
+  assert_non_null(strstr(text, words));
+}
+
+TEST(an_expected_outcome_never_follows_the_err_data_of_an_uninitialised_entry) {
+  struct node* node = open_loop(OPTIONS(.counters = true));
+  const struct fi_msg_tagged wanted = {.addr = FI_ADDR_UNSPEC, .context = context_of(0)};
+  POST(fi_trecvmsg(node->ep, &wanted, FI_PEEK | FI_COMPLETION));
+  read_into_stray_entry(node, FI_ENOMSG, "no message");
+  cancel_a_receive(node);
+  read_into_stray_entry(node, FI_ECANCELED, "canceled");
+  deliver(node, 1, 11);
+  read_into_stray_entry(node, FI_ETRUNC, "longer");
+}
+
+TEST(an_entry_that_is_used_again_gets_the_whole_data_of_a_later_error) {
+  struct node* node = open_node(OPTIONS(.caps = FI_MSG | FI_SOURCE | FI_SOURCE_ERR));
+  struct node* stranger = open_node(OPTIONS());
+  const fi_addr_t receiver = insert_node(stranger, node);
+  const struct name sender = name_of(stranger);
+  char* own = patterned(64, 1);
+  enum { kNoBuffer, kBufferSetOnce, kSizeSetEachTime, kHabits };
+  for (int habit = 0; habit < kHabits; ++habit) {
+    struct fi_cq_err_entry entry = {0};
+    if (habit != kNoBuffer) entry = (struct fi_cq_err_entry){.err_data = own, .err_data_size = 64};
+    cancel_a_receive(node);
+    read_next_error(node->rx_cq, &entry);
+    assert_pattern(own, 64, 1);
+
+    if (habit == kSizeSetEachTime) entry.err_data_size = 64;
+    POST(fi_recv(node->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, context_of(1)));
+    POST(fi_inject(stranger->ep, NULL, 0, receiver));
+    read_next_error(node->rx_cq, &entry);
+    assert_int_equal(entry.err_data_size, sender.size);
+    assert_memory_equal(entry.err_data, &sender.address, sender.size);
+    if (habit == kSizeSetEachTime) assert_ptr_equal(entry.err_data, own);
+  }
 }
 
 TEST(completions_outlive_their_endpoint) {
