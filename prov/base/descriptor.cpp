@@ -11,6 +11,7 @@
 #include <climits>
 
 #include "base/check.hpp"
+#include "base/fork.hpp"
 
 namespace weft {
 namespace {
@@ -22,13 +23,17 @@ int poll_timeout(Milliseconds timeout) {
 }  // namespace
 
 Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
+  if (number_ < 0) return;
+  const ForkGuard guard;
+  guard.forget(number_);
+  close(number_);
 }
 
 Result<Descriptor> Descriptor::adopt(int number) {
   WEFT_TRY(check_errno(FI_WEFT_E_DESCRIPTOR, number));
   Descriptor descriptor;
   descriptor.number_ = number;
+  ForkGuard().withhold(number);
   return descriptor;
 }
 

@@ -9,6 +9,7 @@
 
 namespace weft {
 
+/// A forked child gets an inert one in its place.
 class Descriptor {
  public:
   Descriptor() = default;

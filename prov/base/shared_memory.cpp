@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "base/check.hpp"
+#include "base/fork.hpp"
 
 namespace weft {
 namespace {
@@ -37,6 +38,14 @@ std::string path_of(std::string_view name) {
   return path;
 }
 
+/// Empty if there is no such file.
+Result<Descriptor> open_file(const std::string& path, int flags) {
+  const ForkGuard guard;
+  const int number = shm_open(path.c_str(), O_RDWR | flags, S_IRUSR | S_IWUSR);
+  if (number < 0 && errno == ENOENT) return Descriptor();
+  return Descriptor::adopt(number);
+}
+
 }  // namespace
 
 SharedMemory::WriteLock::WriteLock(const SharedMemory* memory) : memory_(memory) {
@@ -60,9 +69,9 @@ Result<std::unique_ptr<SharedMemory>> SharedMemory::open(std::string_view name, 
 // False if its last user removed the file just after we opened it.
 Result<bool> SharedMemory::try_open(size_t size) {
   const auto absent = [this] { return refuse(FI_ENOENT, "no process has %s open", path_.c_str()); };
-  const int number = shm_open(path_.c_str(), O_RDWR | (size != 0 ? O_CREAT : 0), S_IRUSR | S_IWUSR);
-  if (number < 0 && errno == ENOENT) return absent();
-  Descriptor file = WEFT_TRY(Descriptor::adopt(number));
+  Descriptor file = WEFT_TRY(open_file(path_, size != 0 ? O_CREAT : 0));
+  if (!file) return absent();
+  const int number = file.get();
   struct stat status = {};
   WEFT_TRY(check_errno(FI_WEFT_E_SYSTEM, fstat(number, &status)));
   if (status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0)
@@ -81,7 +90,10 @@ Result<bool> SharedMemory::try_open(size_t size) {
     WEFT_TRY(check_status(FI_WEFT_E_SYSTEM, posix_fallocate(number, 0, static_cast<off_t>(size))));
   }
   WEFT_TRY(check_errno(FI_WEFT_E_SYSTEM, set_lock(file_, F_RDLCK, kUserByte)));
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, number, 0);
+  // A forked child inherits the mapping, and with it the locks of the descriptor that was mapped.
+  const Descriptor unlocked = WEFT_TRY(open_file(path_, 0));
+  if (!unlocked) return false;
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, unlocked.get(), 0);
   if (start == MAP_FAILED) return call_failed(FI_WEFT_E_SYSTEM, errno);
   bytes_ = {static_cast<std::byte*>(start), size};
   return true;

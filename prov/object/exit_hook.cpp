@@ -1,11 +1,13 @@
 #include "object/exit_hook.hpp"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
 #include <new>
 
+#include "base/fork.hpp"
 #include "object/trigger_queue.hpp"
 
 namespace weft {
@@ -24,6 +26,15 @@ OpenDomains& open_domains() {
   return instance;
 }
 
+/// A thread of the parent's may have held these when it forked.
+[[gnu::constructor]] void unlock_domains_in_children() {
+  open_domains();
+  pthread_atfork(nullptr, nullptr, [] {
+    std::construct_at(&open_domains().mutex);
+    std::construct_at(&open_domains().closing);
+  });
+}
+
 /// With a limit, as the holder may be the thread that is exiting, from a signal handler.
 template <typename Mutex>
 std::unique_lock<Mutex> try_to_lock(Mutex& mutex) {
@@ -38,11 +49,13 @@ std::unique_lock<Mutex> try_to_lock(Mutex& mutex) {
 
 void ExitHook::add_domain(Domain& domain) {
   const std::lock_guard lock(open_domains().mutex);
+  const ForkGuard whole_list;
   open_domains().domains.push_back(domain);
 }
 
 void ExitHook::remove_domain(Domain& domain) {
   const std::lock_guard lock(open_domains().mutex);
+  const ForkGuard whole_list;
   unlist<AtExit>(domain);
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/check.hpp"
+#include "base/fork.hpp"
 #include "base/log.hpp"
 #include "verbs/event_thread.hpp"
 #include "verbs/faults.hpp"
@@ -82,6 +83,7 @@ CmId& CmId::operator=(CmId&& other) noexcept {
 
 Result<CmId> CmId::create(EventThread& thread, CmHandler* handler, rdma_port_space space) {
   const auto lock = thread.lock();
+  const ForkGuard guard;
   rdma_cm_id* id = nullptr;
   WEFT_TRY(check_errno(FI_WEFT_E_CREATE_ID, rdma_create_id(thread.channel(), &id, handler, space)));
   return CmId(thread, id);
@@ -91,6 +93,7 @@ void CmId::reset() {
   if (id_ == nullptr) return;
   const auto lock = thread_->lock();
   if (id_->qp != nullptr) rdma_destroy_qp(id_);
+  const ForkGuard guard;
   rdma_destroy_id(std::exchange(id_, nullptr));
 }
 
@@ -128,6 +131,7 @@ Address CmId::local_address() const { return address_of(rdma_get_local_addr(id_)
 Address CmId::peer_address() const { return address_of(rdma_get_peer_addr(id_)); }
 
 Result<> CmId::bind(const Address& address) {
+  const ForkGuard guard;
   if (rdma_bind_addr(id_, raw(address)) == 0) return {};
   const Error error(FI_WEFT_E_BIND_ADDRESS, errno);
   WEFT_WARN("%s: %s", address.text().c_str(), error.sentence().c_str());
@@ -135,6 +139,7 @@ Result<> CmId::bind(const Address& address) {
 }
 
 Result<> CmId::listen(int backlog) {
+  const ForkGuard guard;
   return check_errno(FI_WEFT_E_LISTEN, rdma_listen(id_, backlog));
 }
 
@@ -159,7 +164,7 @@ Result<> CmId::create_queue_pair(ibv_pd* domain, ibv_qp_init_attr& attributes) {
     return refuse(FI_ENETUNREACH, "the address %s is not on the domain's device, %s",
                   local_address().text().c_str(), domain->context->device->name);
   }
-  // librdmacm creates it in the id's context, which in a forked child is not the domain's.
+  // librdmacm creates it in the id's context, which is not the domain's.
   ibv_context* librdmacms = std::exchange(id_->verbs, domain->context);
   const int result = rdma_create_qp(id_, domain, &attributes);
   id_->verbs = librdmacms;

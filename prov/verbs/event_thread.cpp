@@ -1,11 +1,13 @@
 #include "verbs/event_thread.hpp"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #include "base/check.hpp"
+#include "base/fork.hpp"
 #include "base/log.hpp"
 #include "verbs/cm_id.hpp"
 #include "verbs/faults.hpp"
@@ -17,13 +19,27 @@ namespace {
 struct Shared {
   std::mutex mutex;
   std::weak_ptr<EventThread> thread;
-  pid_t process = 0;
 };
 
 Shared& shared_state() {
   alignas(Shared) static std::byte storage[sizeof(Shared)];
   static Shared& state = *new (storage) Shared;
   return state;
+}
+
+constinit std::atomic<int> open_channels = 0;
+
+/// A forked child has its parent's object, but not the thread, and perhaps a mutex that is held.
+void start_afresh_in_child() {
+  std::construct_at(&shared_state());
+  // Drivers map their queues from the device's file, which would keep the parent's queue pairs
+  // answering after its death. Nothing tells whose a mapping is, so this waits for an open fabric.
+  if (open_channels.exchange(0) > 0) blank_mappings_of("/dev/infiniband/uverbs");
+}
+
+[[gnu::constructor]] void prepare_for_children() {
+  shared_state();
+  pthread_atfork(nullptr, nullptr, start_afresh_in_child);
 }
 
 DeviceEvent copy_of(const ibv_async_event& event) {
@@ -81,8 +97,6 @@ DeviceWatch::~DeviceWatch() {
 Result<std::shared_ptr<EventThread>> EventThread::shared() {
   Shared& state = shared_state();
   const std::lock_guard guard(state.mutex);
-  // A forked child has its parent's object, but not the thread.
-  if (std::exchange(state.process, getpid()) != getpid()) state.thread.reset();
   std::shared_ptr<EventThread> thread = state.thread.lock();
   if (thread == nullptr) {
     thread = std::make_shared<EventThread>();
@@ -95,7 +109,13 @@ Result<std::shared_ptr<EventThread>> EventThread::shared() {
 Result<> EventThread::start() {
   poller_ = WEFT_TRY(Poller::open());
   alarm_ = WEFT_TRY(Alarm::open());
-  channel_ = WEFT_TRY(check_pointer(FI_WEFT_E_CREATE_EVENT_CHANNEL, rdma_create_event_channel()));
+  {
+    // Every id lives as long as this descriptor does, with its port and its connection.
+    const ForkGuard guard;
+    channel_ = WEFT_TRY(check_pointer(FI_WEFT_E_CREATE_EVENT_CHANNEL, rdma_create_event_channel()));
+    guard.withhold(channel_->fd);
+    ++open_channels;
+  }
   WEFT_TRY(make_nonblocking(channel_->fd));
   WEFT_TRY(poller_.add(channel_->fd));
   WEFT_TRY(poller_.add(alarm_.descriptor()));
@@ -109,7 +129,11 @@ EventThread::~EventThread() {
     alarm_.set(0);
   }
   thread_.join();
-  if (channel_ != nullptr) rdma_destroy_event_channel(channel_);
+  if (channel_ == nullptr) return;
+  const ForkGuard guard;
+  guard.forget(channel_->fd);
+  rdma_destroy_event_channel(channel_);
+  --open_channels;
 }
 
 void EventThread::run() {
@@ -131,7 +155,7 @@ void EventThread::run() {
 
 bool EventThread::dispatch_cm_event() {
   rdma_cm_event* event = nullptr;
-  if (rdma_get_cm_event(channel_, &event) != 0) return false;
+  if (const ForkGuard guard; rdma_get_cm_event(channel_, &event) != 0) return false;
   CmId::dispatch(*this, event);
   return true;
 }

@@ -79,7 +79,7 @@ class DeviceWatch : Pinned {
   ibv_context* context_ = nullptr;
 };
 
-/// One serves every fabric of a process: they share librdmacm's device contexts, and two readers
+/// One serves every fabric of a process: they share the device contexts, and two readers
 /// would steal each other's device events.
 class EventThread : Pinned {
  public:

@@ -13,6 +13,7 @@
 #include <span>
 
 #include "base/check.hpp"
+#include "base/fork.hpp"
 #include "base/log.hpp"
 #include "verbs/resources.hpp"
 
@@ -22,13 +23,11 @@ namespace {
 template <typename T, auto kRelease>
 using Releasing = std::unique_ptr<T, std::integral_constant<decltype(kRelease), kRelease>>;
 
-const pid_t kLoadingProcess = getpid();
-
-/// librdmacm opens each device once, and for good. In a forked child that context is the parent's:
-/// the kernel refuses commands on it, its doorbells are unmapped, and its events would go to either
-/// process. So a child opens the device again, and likewise for good.
-Result<ibv_context*> own_context(ibv_context* librdmacms) {
-  if (getpid() == kLoadingProcess) return librdmacms;
+/// librdmacm opens each device once, and for good, and a forked child's librdmacm goes on using
+/// that context. The kernel keeps a context's queue pairs and regions for as long as any process
+/// has it open. So each process opens the device again, likewise for good, and withholds that from
+/// its children.
+Result<ibv_context*> own_context(ibv_context* librdmacms, const ForkGuard& guard) {
   struct Opened {
     pid_t process = 0;
     ibv_context* context = nullptr;
@@ -40,6 +39,8 @@ Result<ibv_context*> own_context(ibv_context* librdmacms) {
     if (entry.process != getpid()) {
       entry = {getpid(),
                WEFT_TRY(check_pointer(FI_WEFT_E_OPEN_DEVICE, ibv_open_device(librdmacms->device)))};
+      guard.withhold(entry.context->cmd_fd);
+      guard.withhold(entry.context->async_fd);
     }
     if (entry.context->device == librdmacms->device) return entry.context;
   }
@@ -161,6 +162,7 @@ bool is_usable(const Port& port) {
 }  // namespace
 
 Result<std::vector<Port>> all_ports() {
+  const ForkGuard guard;  // For the locks here and in librdmacm, and for the ids that probe.
   int count = 0;
   const Releasing<ibv_context*, rdma_free_devices> contexts(rdma_get_devices(&count));
   if (!contexts || count == 0) {
@@ -169,7 +171,7 @@ Result<std::vector<Port>> all_ports() {
   }
   std::vector<Port> ports;
   for (ibv_context* context : std::span(contexts.get(), count)) {
-    if (const Result<ibv_context*> own = own_context(context)) add_ports(*own, ports);
+    if (const Result<ibv_context*> own = own_context(context, guard)) add_ports(*own, ports);
   }
   WEFT_TRY(add_addresses(ports));
   for (Port& port : ports) {

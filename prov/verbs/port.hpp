@@ -25,7 +25,7 @@ struct PortAddress {
 struct Port {
   /// The libfabric domain's name: the device's, with ":N" for a port other than the first.
   std::string name;
-  /// Open for good. It is librdmacm's, except in a forked child: compare devices, not contexts.
+  /// Open for good. It is not librdmacm's: compare devices, not contexts.
   ibv_context* context = nullptr;
   uint8_t number = 1;
   ibv_device_attr device = {};

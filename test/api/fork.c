@@ -1,9 +1,12 @@
 // fork and system while messages are in flight.
 #include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "support.h"
+#include "support/traffic.h"
 
 enum { kLength = 120 };
 static const size_t kCachedSize = 256 * KIB;
@@ -98,6 +101,63 @@ TEST(a_forked_child_can_open_its_own_fabric) {
   run_streams(traffic.a, traffic.b, 2 * kLength / 3);
   join_child(child);
   finish_streams(traffic.a, traffic.b);
+}
+
+static void close_what_it_inherited(const struct traffic* traffic) {
+  struct node* node = traffic->pair.a;
+  fi_close(&node->pep->fid);
+  fi_close(&node->av->fid);
+}
+
+TEST(a_child_that_closes_inherited_objects_leaves_its_parents_open) {
+  struct node* node = open_listener(OPTIONS(.caps = FI_MSG));
+  char name[32];
+  (void)snprintf(name, sizeof name, "fork %d", getpid());
+  assert_ok(fi_av_open(node->domain, &(struct fi_av_attr){.name = name}, &node->av, NULL));
+  join_child(fork_child(close_what_it_inherited, &(struct traffic){.pair = {node, node}}));
+
+  extra_av(node, &(struct fi_av_attr){.name = name, .flags = FI_READ});
+  const struct name listener = name_of(node);
+  open_caller(OPTIONS(.caps = FI_MSG), &listener, NULL, 0);
+  expect_event(node->eq, FI_CONNREQ);
+}
+
+static atomic_bool reopening;
+
+static long reopen_repeatedly(void* info) {
+  long result = 0;
+  while (reopening && result == 0) {
+    struct fid_fabric* fabric = NULL;
+    struct fid_domain* domain = NULL;
+    result = fi_fabric(((struct fi_info*)info)->fabric_attr, &fabric, NULL);
+    if (result == 0) result = fi_domain(fabric, info, &domain, NULL);
+    if (domain) fi_close(&domain->fid);
+    if (fabric) fi_close(&fabric->fid);
+  }
+  return result;
+}
+
+static void stop_reopening(void* worker) {
+  reopening = false;
+  assert_ok(join_worker(worker));
+}
+
+static void pass_a_message_of_its_own(const struct traffic* parents) {
+  (void)parents;
+  open_linked_pair(OPTIONS());
+}
+
+TEST(a_child_can_open_a_fabric_whatever_its_parents_other_threads_were_doing) {
+  const char* sanitizer = getenv("WEFT_SANITIZER");
+  if (sanitizer && *sanitizer) skip_because("a sanitizer's own locks may be held across a fork");
+  struct fi_info* info = get_info(OPTIONS());
+  defer((void (*)(void*))fi_freeinfo, info);
+  struct node none = {0};
+  reopening = true;
+  defer(stop_reopening, start_worker(reopen_repeatedly, info));
+  for (size_t round = 0; round < scaled(20, 300); ++round) {
+    join_child(fork_child(pass_a_message_of_its_own, &(struct traffic){.pair = {&none, &none}}));
+  }
 }
 
 TEST(system_leaves_traffic_alone_and_passes_on_no_descriptor) {

@@ -17,10 +17,11 @@ test_api_multicast_LDADD = $(API_SUPPORT)
 include test/api/engine/local.mk
 include test/api/faults/local.mk
 # These depend on the kernel, and show the most on Soft-RoCE.
-KERNEL_TESTS = test/api/changed_pages test/api/device_loss test/api/fork test/api/lock_limit
+KERNEL_TESTS = test/api/changed_pages test/api/device_loss test/api/fork test/api/lock_limit \
+  test/api/orphans
 check_PROGRAMS += $(KERNEL_TESTS) test/api/two_hosts
 TESTS += $(KERNEL_TESTS)
-GUEST_TESTS += test/api/changed_pages test/api/fork test/api/lock_limit
+GUEST_TESTS += test/api/changed_pages test/api/fork test/api/lock_limit test/api/orphans
 THREADED_TESTS += test/api/changed_pages test/api/device_loss
 LONG_GUEST_TESTS += test/api/gibibyte.sh
 LONG_TESTS += test/api/device_loss.sh test/api/two_hosts.sh
@@ -29,6 +30,7 @@ test_api_changed_pages_LDADD = $(API_SUPPORT)
 test_api_device_loss_LDADD = $(API_SUPPORT)
 test_api_fork_LDADD = $(API_SUPPORT)
 test_api_lock_limit_LDADD = $(API_SUPPORT)
+test_api_orphans_LDADD = $(API_SUPPORT)
 test_api_two_hosts_LDADD = $(API_SUPPORT)
 
 CONTROL_TESTS = test/api/domain test/api/event_queue test/api/completion_queue test/api/counter \
