@@ -32,3 +32,12 @@ test_api_faults_sweep_SOURCES = test/api/faults/sweep.c test/api/faults/scenario
 test_api_faults_sweep_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 test_api_faults_scale_SOURCES = test/api/faults/scale.c $(ALLOCATION_WATCH)
 test_api_faults_scale_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
+
+check_PROGRAMS += test/api/faults/chaos
+TESTS += test/api/faults/chaos
+THREADED_TESTS += test/api/faults/chaos
+test_api_faults_chaos_LDADD = $(API_SUPPORT)
+test_api_faults_chaos_SOURCES = test/api/faults/chaos.c test/api/faults/chaos.h \
+  test/api/faults/chaos_actor.c test/api/faults/chaos_judge.c \
+  test/api/faults/chaos_schedule.c test/api/faults/chaos_schedule.h \
+  test/api/faults/chaos_traffic.c test/api/faults/chaos_traffic.h
