@@ -6,6 +6,7 @@
 
 #include "abi/objects.hpp"
 #include "object/address_range.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft::abi {
 namespace {
@@ -17,6 +18,25 @@ int family_of(const AddressVector& vector) {
   const uint32_t format = vector.domain().info().addr_format;
   if (format == FI_SOCKADDR_IN) return AF_INET;
   return format == FI_SOCKADDR_IN6 ? AF_INET6 : AF_UNSPEC;
+}
+
+/// The family to take of a name that has both, which is that of the domain's source address.
+int preferred_family(const AddressVector& vector) {
+  const fi_info& info = vector.domain().info();
+  if (info.src_addr == nullptr) return AF_INET;
+  return Address::from(info.src_addr, info.src_addrlen).value_or(Address()).unmapped().family();
+}
+
+/// The address to keep for a peer, which is the one that the peer will call from.
+Result<Address> peer_for(const AddressVector& vector, const Result<Address>& given) {
+  const Address address = WEFT_TRY(given).unmapped();
+  if (const int family = family_of(vector); family != AF_UNSPEC && family != address.family())
+    return invalid("%s is not in the domain's addr_format", address.text().c_str());
+  // More likely an address that was never filled in than a way to name this host.
+  if (address.is_wildcard() && address.port() == 0)
+    return invalid("%s is no peer's address", address.text().c_str());
+  const Domain& domain = vector.domain();
+  return verbs::Naming{domain.port(), domain.settings(), domain.info()}.meaning_of(address);
 }
 
 int close_vector(fid_t handle) {
@@ -56,11 +76,9 @@ int insert(fid_av* handle, const void* addresses, size_t count, fi_addr_t* resul
     size_t size = wide ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
     const auto* next = static_cast<const std::byte*>(addresses);
     for (size_t i = 0; i < count; ++i, next += size) {
-      Result<Address> address = Address::from(next, family == AF_UNSPEC ? SIZE_MAX : size);
+      const Result<Address> address = Address::from(next, family == AF_UNSPEC ? SIZE_MAX : size);
       if (address && family == AF_UNSPEC) size = address->size();
-      if (address && address->size() != size)
-        address = invalid("%s is not in the domain's addr_format", address->text().c_str());
-      insertion.add(address);
+      insertion.add(peer_for(vector, address));
     }
     return insertion.finish();
   });
@@ -69,15 +87,16 @@ int insert(fid_av* handle, const void* addresses, size_t count, fi_addr_t* resul
 int insert_symmetric(fid_av* handle, const char* node, size_t node_count, const char* service,
                      size_t service_count, fi_addr_t* results, uint64_t flags, void* context) {
   return at_boundary([&]() -> Result<int> {
+    if (node == nullptr && service != nullptr) node = "";  // This host, as in fi_getinfo.
     WEFT_TRY(require("fi_av_insertsvc or fi_av_insertsym", node));
     AddressVector& vector = vector_of(handle);
     // Before the lock, as a name server may take seconds.
-    const auto range = WEFT_TRY(
-        AddressRange::resolve(node, node_count, service, service_count, family_of(vector)));
+    const auto range = WEFT_TRY(AddressRange::resolve(node, node_count, service, service_count,
+                                                      family_of(vector), preferred_family(vector)));
     const ControlCall call(vector.domain());
     AddressVector::Insertion insertion(vector, results, flags, context);
     WEFT_TRY(insertion.begin(range.size()));
-    for (size_t i = 0; i < range.size(); ++i) insertion.add(range[i]);
+    for (size_t i = 0; i < range.size(); ++i) insertion.add(peer_for(vector, range[i]));
     return insertion.finish();
   });
 }

@@ -161,9 +161,10 @@ Result<std::span<const std::byte>> prepare_connection(Endpoint& endpoint, const 
 int connect_endpoint(fid_ep* handle, const void* address, const void* data, size_t length) {
   return on_endpoint(handle->fid, [&](Endpoint& endpoint) -> Result<> {
     const fi_info& info = endpoint.info();
-    const Address peer =
+    const Address given =
         WEFT_TRY(address != nullptr ? Address::from(address)
                                     : Address::from(info.dest_addr, info.dest_addrlen));
+    const Address peer = WEFT_TRY(endpoint.meaning_of(given));
     return endpoint.connect(peer, WEFT_TRY(prepare_connection(endpoint, data, length)));
   });
 }

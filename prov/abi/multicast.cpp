@@ -23,7 +23,7 @@ int join(fid_ep* ep, const void* address, uint64_t flags, fid_mc** joined, void*
     if ((flags & FI_COLLECTIVE) != 0) return refuse(FI_ENOSYS, "weft has no collectives");
     WEFT_TRY(require("fi_join", address, joined));
     Endpoint& endpoint = *static_cast<EndpointHandle*>(ep)->endpoint;
-    const Address group = WEFT_TRY(Address::from(address));
+    const Address group = WEFT_TRY(Address::from(address)).unmapped();
     const ControlCall call(endpoint.domain());
     *joined =
         WEFT_TRY(MulticastGroup::join(endpoint, group, flags, group_fid_table, context)).release();

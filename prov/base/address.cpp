@@ -54,6 +54,13 @@ Address Address::in_zone_of(const Address& local) const {
   return address;
 }
 
+Address Address::unmapped() const {
+  if (family() != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&storage_.v6.sin6_addr)) return *this;
+  Address address;
+  address.storage_.v4 = {AF_INET, storage_.v6.sin6_port, {storage_.v6.sin6_addr.s6_addr32[3]}};
+  return address;
+}
+
 bool Address::is_wildcard() const {
   return family() == AF_INET ? storage_.v4.sin_addr.s_addr == htonl(INADDR_ANY)
                              : IN6_IS_ADDR_UNSPECIFIED(&storage_.v6.sin6_addr);

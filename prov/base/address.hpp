@@ -42,6 +42,9 @@ class Address {
   Address with_port(uint16_t port) const;
   /// If this is link-local, the same with the zone of `local`, which names the link on this host.
   Address in_zone_of(const Address& local) const;
+  /// The IPv4 address, if this is one in IPv6 notation. RoCE writes a GID as ::ffff:192.0.2.1, and
+  /// people copy it from there.
+  Address unmapped() const;
   bool is_wildcard() const;
   bool is_link_local() const;
 

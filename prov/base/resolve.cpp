@@ -68,14 +68,6 @@ const char* check_port(string_view service) {
   return error == std::errc() && end == service.end() ? nullptr : "a port is from 0 to 65535";
 }
 
-/// RoCE writes an IPv4 GID as ::ffff:192.0.2.1, and people copy it from there.
-Address unmapped(const Address& address) {
-  const auto* v6 = reinterpret_cast<const sockaddr_in6*>(address.get());
-  if (address.family() != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&v6->sin6_addr)) return address;
-  const sockaddr_in v4 = {AF_INET, v6->sin6_port, {v6->sin6_addr.s6_addr32[3]}};
-  return *Address::from(&v4, sizeof v4);
-}
-
 const char* look_up(const Name& name, int flags, std::vector<Address>& addresses) {
   const std::string host(name.host);
   const std::string service(name.service.empty() ? "0" : name.service);
@@ -89,8 +81,7 @@ const char* look_up(const Name& name, int flags, std::vector<Address>& addresses
   for (const int family : {AF_INET, AF_INET6}) {
     for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
       if (entry->ai_family != family) continue;
-      const Address address = *Address::from(entry->ai_addr, entry->ai_addrlen);
-      addresses.push_back(name.family == AF_UNSPEC ? unmapped(address) : address);
+      addresses.push_back(Address::from(entry->ai_addr, entry->ai_addrlen)->unmapped());
     }
   }
   return addresses.empty() ? "it has no IP address" : nullptr;

@@ -88,7 +88,7 @@ Result<> Connection::connect(const Address& peer, Bytes data, uint32_t traffic_c
                    peer.text().c_str());
   }
   WEFT_TRY(id_.set_traffic_class(traffic_class));
-  WEFT_TRY(id_.resolve_address({}, peer));
+  WEFT_TRY(id_.resolve_address({}, peer.in_zone_of(local_)));
   greeting_ = PrivateData(data);
   peer_ = peer;
   enter(kConnecting);

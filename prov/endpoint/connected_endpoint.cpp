@@ -33,7 +33,9 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
     accepted_at_ = heritage_.id.local_address();
     peer_ = heritage_.id.peer_address().with_port(
         WEFT_TRY(engine::parse_hello(heritage_.private_data)).port);
-    return switchboard_.bind(accepted_at_.with_port(0));
+    // The kernel gives a request's link-local address no zone, but wants one to bind it.
+    const Address own = WEFT_TRY(meaning_of(accepted_at_));
+    return switchboard_.bind(own.with_port(0));
   }
 
   Result<Address> name() override { return accepted_at_ ? accepted_at_ : SingleEndpoint::name(); }

@@ -26,9 +26,7 @@ class DatagramEndpoint final : public Endpoint {
 
   Result<> set_name(const Address& address) override {
     if (path_ != nullptr) return refuse(FI_EOPBADSTATE, "an enabled endpoint keeps its address");
-    // Peers must be able to use the name, and the queue pair needs a device.
-    const Address own =
-        address.is_wildcard() ? WEFT_TRY(source_address()).with_port(address.port()) : address;
+    const Address own = WEFT_TRY(name_for(address));
     WEFT_TRY(verbs::rebind(id_, domain().fabric().events(), own, RDMA_PS_UDP));
     address_ = id_.local_address();
     return {};

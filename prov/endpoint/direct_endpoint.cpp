@@ -43,7 +43,10 @@ class DirectEndpoint final : public Endpoint {
     return connection_.local_address();
   }
 
-  Result<> set_name(const Address& address) override { return connection_.bind(address); }
+  Result<> set_name(const Address& address) override {
+    const Address own = WEFT_TRY(name_for(address));
+    return connection_.bind(own);
+  }
 
   Result<Address> peer() const override {
     const Address address = connection_.peer_address();

@@ -7,6 +7,7 @@
 #include "base/versions.hpp"
 #include "engine/limits.hpp"
 #include "object/trigger_source.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft {
 namespace {
@@ -303,21 +304,25 @@ Result<> Endpoint::bind_shared(::fid& /*context*/) {
 Result<Address> Endpoint::source_address() const {
   Address given;
   if (info_->src_addr != nullptr) {
-    given = WEFT_TRY(Address::from(info_->src_addr, info_->src_addrlen));
-    if (!given.is_wildcard()) return given;
+    given = WEFT_TRY(Address::from(info_->src_addr, info_->src_addrlen)).unmapped();
+    if (!given.is_wildcard()) return meaning_of(given);
   }
   int family = given.family();
   if (!given && info_->dest_addr != nullptr)
-    family = WEFT_TRY(Address::from(info_->dest_addr, info_->dest_addrlen)).family();
+    family = WEFT_TRY(Address::from(info_->dest_addr, info_->dest_addrlen)).unmapped().family();
   if (info_->addr_format == FI_SOCKADDR_IN) family = AF_INET;
   if (info_->addr_format == FI_SOCKADDR_IN6) family = AF_INET6;
+  const verbs::Naming naming = {domain_->port(), domain_->settings(), *info_};
+  return WEFT_TRY(naming.own(family)).with_port(given.port());
+}
 
-  for (const verbs::PortAddress& own : domain_->port().addresses) {
-    if (family == AF_UNSPEC || own.address.family() == family)
-      return own.address.with_port(given.port());
-  }
-  return refuse(FI_EADDRNOTAVAIL, "%s has no %s address", domain_->port().name.c_str(),
-                family == AF_INET6 ? "IPv6" : "IPv4");
+Result<Address> Endpoint::meaning_of(const Address& given) const {
+  return verbs::Naming{domain_->port(), domain_->settings(), *info_}.meaning_of(given);
+}
+
+Result<Address> Endpoint::name_for(const Address& given) const {
+  if (!given.unmapped().is_wildcard()) return meaning_of(given);
+  return WEFT_TRY(source_address()).with_port(given.port());
 }
 
 uint32_t Endpoint::traffic_class() const {

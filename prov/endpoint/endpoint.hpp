@@ -76,6 +76,9 @@ class Endpoint : public EndpointHandle, public Object {
   /// The first step of fi_close, which may sleep with `guard` released.
   virtual void finish(Domain::Guard& guard);
 
+  /// What an address from the application means on this endpoint's port.
+  Result<Address> meaning_of(const Address& given) const;
+
   // The defaults refuse, or know only the options that all endpoints share.
   virtual Result<> get_option(int name, void* value, size_t* length) const;
   virtual Result<> set_option(int name, const void* value, size_t length);
@@ -106,6 +109,8 @@ class Endpoint : public EndpointHandle, public Object {
 
   /// The address in info(), or else the port's own in the endpoint's format. Never a wildcard.
   Result<Address> source_address() const;
+  /// What to bind for fi_setname. Peers must be able to use it, so it is never a wildcard either.
+  Result<Address> name_for(const Address& given) const;
   uint32_t traffic_class() const;
 
   Bindings bindings_;

@@ -38,9 +38,8 @@ Result<Address> ListeningEndpoint::name() {
 }
 
 Result<> ListeningEndpoint::set_name(const Address& address) {
-  // Peers take the address that we call from for our name, so it must be a particular one.
-  return switchboard_.bind(
-      address.is_wildcard() ? WEFT_TRY(source_address()).with_port(address.port()) : address);
+  const Address own = WEFT_TRY(name_for(address));
+  return switchboard_.bind(own);
 }
 
 Result<std::unique_ptr<engine::Station>> ListeningEndpoint::open_station(

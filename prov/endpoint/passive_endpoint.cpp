@@ -1,11 +1,13 @@
 #include "endpoint/passive_endpoint.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
 #include "base/log.hpp"
 #include "direct/limits.hpp"
 #include "engine/limits.hpp"
+#include "verbs/naming.hpp"
 #include "verbs/port.hpp"
 #include "verbs/rebind.hpp"
 
@@ -17,19 +19,47 @@ constexpr size_t kAnsweredKept = 64;
 /// Under the control mutex, of which a process has one.
 constinit PassiveEndpoint* first_open = nullptr;
 
+const char* domain_name_of(const fi_info& info) {
+  return info.domain_attr != nullptr ? info.domain_attr->name : nullptr;
+}
+
 /// For an fi_info without a source: the port's own address, or else the wildcard.
-Address default_address(const fi_info& info) {
+Address default_address(const fi_info& info, const Settings& settings) {
   const bool any_family = info.addr_format != FI_SOCKADDR_IN && info.addr_format != FI_SOCKADDR_IN6;
   const sa_family_t family = info.addr_format == FI_SOCKADDR_IN6 ? AF_INET6 : AF_INET;
-  if (info.domain_attr != nullptr && info.domain_attr->name != nullptr) {
-    if (const Result<verbs::Port> port = verbs::find_port(info.domain_attr->name)) {
-      for (const verbs::PortAddress& own : port->addresses) {
-        if (any_family || own.address.family() == family) return own.address;
-      }
+  if (const char* name = domain_name_of(info)) {
+    if (const Result<verbs::Port> port = verbs::find_port(name)) {
+      const verbs::Naming naming = {*port, settings, info};
+      if (const Result<Address> own = naming.own(any_family ? AF_UNSPEC : family)) return *own;
     }
   }
   const sockaddr_in6 wildcard = {.sin6_family = family};
   return *Address::from(&wildcard);
+}
+
+/// What to bind for `given`. A passive endpoint has no domain, so the wildcard stays, and listens
+/// on every port. Another address that needs a port takes the fi_info's, or else the first that
+/// fits.
+Result<Address> listening_address(const Address& given, const fi_info& info,
+                                  const Settings& settings) {
+  const Address address = given.unmapped();
+  const bool needs_port =
+      verbs::means_this_host(address) || (address.is_link_local() && address.zone() == 0);
+  if (!needs_port || address.is_wildcard()) return address;
+
+  const std::vector<verbs::Port> ports = WEFT_TRY(verbs::usable_ports());
+  const char* name = domain_name_of(info);
+  const auto merit = [&](const verbs::Port& port) {
+    int best = 0;
+    for (const verbs::PortAddress& own : port.addresses) {
+      if (verbs::names(address, own.address))
+        best = std::max(best, is_admitted(settings, port, own) ? 2 : 1);
+    }
+    return best != 0 && name != nullptr && has_name(port, name) ? 3 : best;
+  };
+  const auto port = std::ranges::max_element(ports, {}, merit);
+  if (port == ports.end()) return address;
+  return verbs::Naming{*port, settings, info}.meaning_of(address);
 }
 
 /// libfabric frees an fi_info's parts with free().
@@ -94,7 +124,7 @@ Result<> PassiveEndpoint::check_idle() const {
 
 Result<> PassiveEndpoint::ensure_bound() {
   if (id_) return {};
-  return set_name(address_ ? address_ : default_address(*info_));
+  return set_name(address_ ? address_ : default_address(*info_, fabric_->settings()));
 }
 
 Result<Address> PassiveEndpoint::name() {
@@ -104,9 +134,10 @@ Result<Address> PassiveEndpoint::name() {
 }
 
 Result<> PassiveEndpoint::set_name(const Address& address) {
+  const Address own = WEFT_TRY(listening_address(address, *info_, fabric_->settings()));
   const auto lock = fabric_->events().lock();
   WEFT_TRY(check_idle());
-  WEFT_TRY(verbs::rebind(id_, fabric_->events(), address));
+  WEFT_TRY(verbs::rebind(id_, fabric_->events(), own));
   id_.set_handler(this);
   address_ = id_.local_address();
   return {};

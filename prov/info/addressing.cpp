@@ -1,50 +1,22 @@
 #include "info/addressing.hpp"
 
-#include <arpa/inet.h>
 #include <rdma/fi_cm.h>
-#include <strings.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/descriptor.hpp"
 #include "base/log.hpp"
 #include "base/resolve.hpp"
 #include "base/versions.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft::info {
 namespace {
 
+using verbs::may_share_link;
+using verbs::means_this_host;
+using verbs::names;
 using verbs::PortAddress;
-using Host = std::array<uint8_t, sizeof(in6_addr)>;
-
-Host network_of(const Address& address, unsigned prefix_length) {
-  Host network = {};
-  std::ranges::copy(address.host(), network.begin());
-  for (uint8_t& byte : network) {
-    const unsigned kept = std::min(prefix_length, 8U);
-    byte &= static_cast<uint8_t>(0xff00 >> kept);
-    prefix_length -= kept;
-  }
-  return network;
-}
-
-/// The wildcard, and what "localhost" and Debian's own host name resolve to. rdma_cm ties none of
-/// them to a device, so each stands for a port's own address.
-bool means_this_host(const Address& address) {
-  if (address.is_wildcard()) return true;
-  const std::span<const uint8_t> host = address.host();
-  if (address.family() == AF_INET) return host[0] == IN_LOOPBACKNET && host[1] == 0;
-  return std::ranges::equal(host, in6addr_loopback.s6_addr);
-}
-
-bool may_share_link(const Address& wanted, const Address& own) {
-  return wanted.family() == own.family() && (wanted.zone() == 0 || wanted.zone() == own.zone());
-}
-
-bool names(const Address& wanted, const Address& own) {
-  return may_share_link(wanted, own) && (means_this_host(wanted) || wanted.with_port(0) == own);
-}
 
 /// The source that the routing table gives for a destination. Connecting UDP sends nothing.
 Address kernel_source_for(const Address& destination) {
@@ -87,31 +59,14 @@ std::string listed(std::span<const Address> addresses) {
 
 }  // namespace
 
-std::string subnet_of(const PortAddress& address) {
-  const Host network = network_of(address.address, address.prefix_length);
-  char text[INET6_ADDRSTRLEN] = "";
-  inet_ntop(address.address.family(), network.data(), text, sizeof text);
-  return Text::format("%s/%u", text, address.prefix_length).c_str();
-}
-
-bool is_admitted(const Settings& settings, const verbs::Port& port, const PortAddress& address) {
-  const char* device = port.context->device->name;
-  const Text numbered = Text::format("%s:%u", device, port.number);
-  return settings.interfaces.empty() ||
-         std::ranges::any_of(settings.interfaces, [&](const std::string& name) {
-           const auto is = [&](const char* own) { return strcasecmp(name.c_str(), own) == 0; };
-           return is(address.interface.c_str()) || is(device) || is(numbered.c_str());
-         });
-}
-
 Result<> Addressing::take_hints(const fi_info& hints, bool with_source, bool with_destination) {
   family_ = WEFT_TRY(family_of(hints.addr_format));
   if (hints.fabric_attr != nullptr) subnet_ = hints.fabric_attr->name;
   if (with_source && hints.src_addr != nullptr) {
-    sources_ = {WEFT_TRY(Address::from(hints.src_addr, hints.src_addrlen))};
+    sources_ = {WEFT_TRY(Address::from(hints.src_addr, hints.src_addrlen)).unmapped()};
   }
   if (with_destination && hints.dest_addr != nullptr) {
-    destinations_ = {WEFT_TRY(Address::from(hints.dest_addr, hints.dest_addrlen))};
+    destinations_ = {WEFT_TRY(Address::from(hints.dest_addr, hints.dest_addrlen)).unmapped()};
   }
   // An endpoint that is opened from a passive one takes over its address.
   sockaddr_in6 name = {};
@@ -176,10 +131,7 @@ bool Addressing::find_destination(const PortAddress& address, Route& route) cons
     // With a source of its own choice, the application may rely on routing rules that we can't see.
     const bool is_chosen = std::ranges::any_of(
         sources_, [&](const Address& source) { return source.with_port(0) == own; });
-    if (is_chosen ||
-        network_of(wanted, address.prefix_length) == network_of(own, address.prefix_length)) {
-      return true;
-    }
+    if (is_chosen || is_on_subnet(wanted, address)) return true;
   }
   return destinations_.empty();
 }

@@ -23,13 +23,6 @@ struct Route {
   int rank = 1;
 };
 
-/// "192.0.2.0/24".
-std::string subnet_of(const verbs::PortAddress& address);
-
-/// True if FI_WEFT_IFACE is unset, or names the interface, the port or its device.
-bool is_admitted(const Settings& settings, const verbs::Port& port,
-                 const verbs::PortAddress& address);
-
 class Addressing {
  public:
   /// Resolves the names. A failure has been logged.

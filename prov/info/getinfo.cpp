@@ -12,6 +12,7 @@
 #include "info/addressing.hpp"
 #include "info/match.hpp"
 #include "info/nic.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft::info {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstring>
@@ -17,6 +18,12 @@ namespace {
 bool is_numeric(const char* node) {
   in_addr ignored = {};
   return std::strchr(node, ':') != nullptr || inet_pton(AF_INET, node, &ignored) == 1;
+}
+
+Result<Address> resolve_host(const char* host, const char* service, int family, int preferred) {
+  const std::vector<Address> all = WEFT_TRY(resolve_all(host, service, family, false, false));
+  const auto found = std::ranges::find(all, preferred, &Address::family);
+  return found != all.end() ? *found : all.front();
 }
 
 Result<Address> host_after(const Address& first, size_t step) {
@@ -46,7 +53,7 @@ Result<Text> name_after(std::string_view first, size_t step) {
 }  // namespace
 
 Result<AddressRange> AddressRange::resolve(const char* node, size_t node_count, const char* service,
-                                           size_t service_count, int family) {
+                                           size_t service_count, int family, int preferred_family) {
   if (service_count > UINT16_MAX) return invalid("a host has no %zu ports", service_count);
   if (node_count > AddressTable::kLargestCapacity / std::max<size_t>(service_count, 1))
     return refuse(FI_ENOSPC, "an AV holds at most %zu addresses", AddressTable::kLargestCapacity);
@@ -56,7 +63,7 @@ Result<AddressRange> AddressRange::resolve(const char* node, size_t node_count, 
   if (range.size() == 0) return range;
 
   const auto add = [&](const char* host) {
-    range.hosts_.push_back(weft::resolve(host, service, family, false, false));
+    range.hosts_.push_back(resolve_host(host, service, family, preferred_family));
   };
   if (node_count == 1 || is_numeric(node)) {
     add(node);

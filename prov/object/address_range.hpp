@@ -11,9 +11,10 @@ namespace weft {
 class AddressRange {
  public:
   /// `node` is the first host: a numeric address, or a name that ends in a number if there are
-  /// more. A name that can't be resolved fails only its own addresses.
+  /// more. A name that can't be resolved fails only its own addresses. One that has addresses of
+  /// both families gives that of the preferred one.
   static Result<AddressRange> resolve(const char* node, size_t node_count, const char* service,
-                                      size_t service_count, int family);
+                                      size_t service_count, int family, int preferred_family);
 
   size_t size() const { return node_count_ * service_count_; }
   Result<Address> operator[](size_t position) const;

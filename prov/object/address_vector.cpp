@@ -130,7 +130,6 @@ Result<fi_addr_t> AddressVector::claim_index(const Address& address) {
 }
 
 Result<fi_addr_t> AddressVector::insert(const Address& address, const fi_addr_t* user_id) {
-  if (address.is_wildcard()) return invalid("%s is no peer's address", address.text().c_str());
   if (user_id != nullptr && user_ids_.capacity() < table_.capacity())
     user_ids_.reserve(table_.capacity());  // What can fail comes first.
   const fi_addr_t index = WEFT_TRY(claim_index(address));

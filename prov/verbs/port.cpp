@@ -15,6 +15,7 @@
 #include "base/check.hpp"
 #include "base/fork.hpp"
 #include "base/log.hpp"
+#include "verbs/naming.hpp"
 #include "verbs/resources.hpp"
 
 namespace weft::verbs {
@@ -211,13 +212,11 @@ std::string port_name(const ibv_context* context, uint8_t number) {
                     : context->device->name;
 }
 
-bool has_name(const Port& port, std::string_view name) {
-  if (port.number == 1 && name.ends_with(":1")) name.remove_suffix(2);
-  return name == port.name;
-}
-
 Result<Port> find_port(std::string_view name) {
   std::vector<Port> ports = WEFT_TRY(all_ports());
+  // Two devices' names may differ only in letter case.
+  if (const auto exact = std::ranges::find(ports, name, &Port::name); exact != ports.end())
+    std::iter_swap(ports.begin(), exact);
   for (Port& port : ports) {
     if (!has_name(port, name)) continue;
     const Obstacle obstacle = obstacle_of(port);

@@ -49,9 +49,6 @@ Result<std::vector<Port>> usable_ports();
 
 std::string port_name(const ibv_context* context, uint8_t number);
 
-/// True for the port's own name, and for "device:1" as a name of the first port.
-bool has_name(const Port& port, std::string_view name);
-
 /// The usable port of that name.
 Result<Port> find_port(std::string_view name);
 

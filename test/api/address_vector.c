@@ -160,9 +160,9 @@ TEST(a_symmetric_insertion_counts_ports_and_then_hosts) {
                             "192.0.3.0:5001"};
   for (size_t i = 0; i < 4; ++i) assert_string_equal(text_at(av, indices[i]), expected[i]);
 
-  // The resolver reads "127.1" as 127.0.0.1 without a name server, but it is no plain address.
-  assert_returns(fi_av_insertsym(av, "127.9", 2, "7", 1, indices, 0, NULL), 2);
-  assert_string_equal(text_at(av, indices[1]), "127.0.0.10:7");
+  // The resolver reads "127.16.9" as 127.16.0.9 without a name server. It is no plain address.
+  assert_returns(fi_av_insertsym(av, "127.16.9", 2, "7", 1, indices, 0, NULL), 2);
+  assert_string_equal(text_at(av, indices[1]), "127.16.0.10:7");
 
   assert_returns(fi_av_insertsym(av, "255.255.255.255", 2, "65535", 2, indices, 0, NULL), 1);
   assert_int_equal(indices[1], FI_ADDR_NOTAVAIL);

@@ -60,3 +60,8 @@ check_PROGRAMS += test/api/traffic_class
 TESTS += test/api/traffic_class
 test_api_traffic_class_LDADD = $(API_SUPPORT)
 test_api_traffic_class_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
+
+check_PROGRAMS += test/api/naming
+TESTS += test/api/naming
+GUEST_TESTS += test/api/naming
+test_api_naming_LDADD = $(API_SUPPORT)

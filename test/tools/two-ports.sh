@@ -45,6 +45,14 @@ FI_WEFT_IFACE=SECOND check "FI_WEFT_IFACE selects by interface" offers rxe1=198.
 check "an entry of the second device opens that device" connect_to_listener 198.51.100.1
 check "a link-local address with a zone connects" connect_to_listener 'fe80::ff:fe00:2%second'
 
+check "a domain name is read in any letter case" offers rxe1=198.51.100.1:0 -d RXE1:1
+ip address add 198.51.100.2/24 dev second label second:1
+FI_WEFT_IFACE=second:1 check "FI_WEFT_IFACE selects by label" offers rxe1=198.51.100.2:0
+FI_WEFT_IFACE=second check "an interface includes its labelled addresses" \
+  offers rxe1=198.51.100.2:0 -s 198.51.100.2
+check "weft-run selects by label too" equal 198.51.100.2 \
+  "$(WEFT_ADDRESS='' FI_WEFT_IFACE=Second:1 "$WEFT_BUILD/util/run/weft-run" printenv WEFT_ADDRESS)"
+
 lists_gids() {
   "$info" --json | holds '{"gid": "::ffff:198.51.100.1", "type": "RoCE v2", "interface": "second",
     "mac": "02:00:00:00:00:02", "vlan": None} in [{k: v for k, v in gid.items() if k != "index"}

@@ -13,9 +13,9 @@
 #include "base/settings.hpp"
 #include "base/topology.hpp"
 #include "base/userfault.hpp"
-#include "info/addressing.hpp"
 #include "info/getinfo.hpp"
 #include "inventory.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft::tool {
 namespace {
@@ -132,7 +132,7 @@ Finding judge_port(const Port& port, Severity severity) {
 
 bool admits(const Settings& settings, const Port& port) {
   return std::ranges::any_of(port.addresses, [&](const verbs::PortAddress& address) {
-    return info::is_admitted(settings, port, address);
+    return verbs::is_admitted(settings, port, address);
   });
 }
 

@@ -13,8 +13,8 @@
 #include "base/descriptor.hpp"
 #include "base/topology.hpp"
 #include "datagram/limits.hpp"
-#include "info/addressing.hpp"
 #include "info/nic.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft::tool {
 namespace {
@@ -77,7 +77,7 @@ Value addresses_of(const verbs::Port& port) {
     std::string text = address_text(own.address.family(), own.address.host().data());
     if (own.address.is_link_local()) text += '%' + own.interface;
     addresses.push_back(Value::record(
-        {{"address", text}, {"interface", own.interface}, {"subnet", info::subnet_of(own)}}));
+        {{"address", text}, {"interface", own.interface}, {"subnet", verbs::subnet_of(own)}}));
   }
   return Value::list(std::move(addresses));
 }
