@@ -7,6 +7,7 @@
 #include "endpoint/direct_endpoint.hpp"
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/shared_context.hpp"
+#include "verbs/naming.hpp"
 
 namespace weft::abi {
 namespace {
@@ -26,7 +27,7 @@ Result<> check(const Domain& domain, const fi_info& info) {
     return invalid("weft has no capabilities %#" PRIx64, unknown);
   if (info.ep_attr->auth_key_size != 0) return invalid("weft has no authorization keys");
   const char* name = info.domain_attr != nullptr ? info.domain_attr->name : nullptr;
-  if (name != nullptr && domain.port().name != name)
+  if (name != nullptr && !has_name(domain.port(), name))
     return invalid("the fi_info is for domain %s, not %s", name, domain.port().name.c_str());
   return {};
 }

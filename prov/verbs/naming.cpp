@@ -1,10 +1,10 @@
 #include "verbs/naming.hpp"
 
 #include <arpa/inet.h>
-#include <strings.h>
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <tuple>
 
 namespace weft::verbs {
@@ -24,7 +24,8 @@ Host network_of(const Address& address, unsigned prefix_length) {
 }
 
 bool is_same_name(std::string_view one, std::string_view other) {
-  return one.size() == other.size() && strncasecmp(one.data(), other.data(), one.size()) == 0;
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(one, other, {}, lower, lower);
 }
 
 }  // namespace

@@ -53,11 +53,13 @@ static const struct spelling* spellings(void) {
     const char* hosts[] = {"127.0.0.1", "127.0.1.1", "0.0.0.0", "::ffff:127.0.0.1", mapped};
     for (size_t i = 0; i < COUNT_OF(hosts); ++i) *next++ = (struct spelling){own, hosts[i]};
   }
-  if ((own = getenv("WEFT_ADDRESS6"))) {
+  own = getenv("WEFT_ADDRESS6");
+  if (own) {
     *next++ = (struct spelling){own, "::1"};
     *next++ = (struct spelling){own, "::"};
   }
-  if ((own = link_local_address())) {
+  own = link_local_address();
+  if (own) {
     (void)snprintf(zoneless, sizeof zoneless, "%.*s", (int)strcspn(own, "%"), own);
     *next++ = (struct spelling){own, zoneless};
   }
@@ -65,7 +67,7 @@ static const struct spelling* spellings(void) {
 }
 
 #define FOR_EACH_SPELLING(each) \
-  for (const struct spelling* each = spellings(); (each)->host; clean_up(), ++(each))
+  for (const struct spelling*(each) = spellings(); (each)->host; clean_up(), ++(each))
 
 static void replace_address(void** field, size_t* length, struct name name) {
   free(*field);
@@ -237,4 +239,5 @@ TEST(a_domain_name_is_read_as_the_interface_setting_is) {
   defer((void (*)(void*))fi_freeinfo, info);
   assert_string_equal(info->domain_attr->name, own);
   domain_of_version(node, node->fabric->api_version);
+  open_endpoint(node, node->info);
 }
