@@ -172,7 +172,6 @@ void Session::on_sent(Link& link, const ibv_wc& completion) {
   // The lag of a peer that says nothing must not wrap round to zero.
   if (peer_lag() > kCountMask / 2) heard_ += (kCountMask / 4) << wire::kAckShift;
   if (fruitless_place_ == 0) fruitless_links_ = 0;
-  has_advanced_ = true;
   if (has_backlog()) engine_.schedule(*this);
 }
 
@@ -259,6 +258,7 @@ void Session::lose(Packet& packet, Error error) {
 void Session::release_buffer(Packet& packet) {
   engine_.transmitter().buffers().give(*std::exchange(packet.buffer, nullptr));
   --buffers_held_;
+  has_advanced_ = true;
 }
 
 }  // namespace weft::engine

@@ -37,9 +37,9 @@ void Engine::progress() noexcept {
   if (batch.empty() && links_.has_buried()) transmitter_.give_slots(links_.destroy_buried());
   has_chores_ = true;
   take(batch.data(), batch.data() + batch.size());
-  if (tick_due_in_ != 0 && (batch.size() < kBatch || --tick_due_in_ == 0)) {
-    tick_due_in_ = 0;
-    tick();
+  if (tick_due_in_ != 0) {
+    tick_due_in_ = batch.size() < kBatch ? 0 : tick_due_in_ - 1;
+    if (tick_due_in_ == 0) tick();
   }
   // Buried links wait for an empty CQ, which only this function looks out for.
   has_chores_ |= links_.has_due();

@@ -72,7 +72,8 @@ class Session : public Filed,
   bool is_over_limit(size_t length) {
     return (throttle_ == wire::Throttle::kMessages || unsent_bytes_ != 0) && check_limits(length);
   }
-  /// The buffers that it holds, if none of its requests has completed since the last tick.
+  /// The buffers that it holds, if it has given none back since the last tick. Other completions
+  /// prove nothing: the device of a peer that doesn't poll still answers probes.
   uint32_t stalled_buffers() const { return has_advanced_ ? 0 : buffers_held_; }
   /// Probes the link if the peer has sent nothing since the last call.
   void keep_alive();
@@ -275,7 +276,7 @@ class Session : public Filed,
   bool rma_by_message_ = false;
   bool negotiates_ = false;
   wire::Throttle throttle_ = wire::Throttle::kOff;  // What the peer has no room for.
-  bool has_advanced_ = false;                       // A request has completed since the last tick.
+  bool has_advanced_ = false;  // It has given a buffer back since the last tick.
   bool has_cancels_ = false;
   bool refused_ = false;
   bool closing_ = false;

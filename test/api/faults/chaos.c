@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -165,17 +164,7 @@ static const char* about(const char* what, unsigned actor) {
 
 /// weft's exit handler sleeps in poll(), and only once it has withdrawn the application's buffers.
 static bool is_gone_or_waits_in_exit(const struct process* process) {
-  if (process->id == 0) return true;
-  char text[64];
-  (void)snprintf(text, sizeof text, "/proc/%d/syscall", process->id);
-  FILE* file = fopen(text, "r");
-  if (!file) return false;
-  const long call = fgets(text, sizeof text, file) ? strtol(text, NULL, 10) : -1;
-  (void)fclose(file);
-#ifdef SYS_poll
-  if (call == SYS_poll) return true;
-#endif
-  return call == SYS_ppoll;
+  return process->id == 0 || is_in_poll(process);
 }
 
 static bool has_finished_sending(const struct round* round, unsigned actor) {

@@ -78,6 +78,24 @@ TEST(stalled_peers_cannot_use_up_the_send_buffers) {
   }
 }
 
+/// Frames that are in doubt keep their buffers until the peer polls, while its device answers every
+/// probe on the new link.
+TEST(a_stalled_peer_whose_link_was_repaired_cannot_use_up_the_send_buffers) {
+  require_softnic();
+  set_variable("FI_WEFT_RECEIVE_QUEUE", "2");  // So the sender has two buffers.
+  struct node* node = open_sender();
+  fi_addr_t address;
+  struct node* healthy = add_healthy(node, &address);
+  add_sleeper(node);
+  set_fault("hold", "1");
+  send_unheeded(node, node->peer, 2, kBufferedSize);
+  set_fault("break", "now");
+  set_fault("hold", "0");
+  AWAIT(statistics_of(node).reconnects >= 2);
+  drive_for(600);  // Past the ticks that saw the old link stall.
+  pass_message_to(node, address, healthy, kBufferedSize);
+}
+
 TEST(messages_and_writes_pass_stalled_peers_even_when_no_more_can_be_pinned) {
   require_softnic();
   struct node* node = open_sender();

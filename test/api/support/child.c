@@ -113,12 +113,11 @@ void exit_watched(struct process* parent) {
   exit(0);
 }
 
-/// Merely being asleep would not do: LeakSanitizer sleeps earlier in exit().
-static bool is_in_poll(const struct process* process) {
+bool is_in_poll(const struct process* process) {
   char text[64];
   (void)snprintf(text, sizeof text, "/proc/%d/syscall", process->id);
   FILE* file = fopen(text, "r");
-  if (!file) FAIL("can't open %s", text);
+  if (!file) return false;
   const long call = fgets(text, sizeof text, file) ? strtol(text, NULL, 10) : -1;
   (void)fclose(file);
 #ifdef SYS_poll
