@@ -33,6 +33,11 @@ test_api_lock_limit_LDADD = $(API_SUPPORT)
 test_api_orphans_LDADD = $(API_SUPPORT)
 test_api_two_hosts_LDADD = $(API_SUPPORT)
 
+check_PROGRAMS += test/api/older_peer
+LONG_TESTS += test/api/older_peer.sh
+EXTRA_DIST += test/api/older_peer.sh
+test_api_older_peer_LDADD = $(API_SUPPORT)
+
 CONTROL_TESTS = test/api/domain test/api/event_queue test/api/completion_queue test/api/counter \
   test/api/trigger test/api/address_vector test/api/memory_region test/api/endpoint test/api/waiting
 check_PROGRAMS += $(CONTROL_TESTS)
