@@ -165,13 +165,28 @@ static bool must_end_in(const struct plan* plan, const struct operation* operati
   return is_healthy(plan, operation->peer, epoch) && !is_late(operation->stream);
 }
 
+/// A peer may match a message, answer that the cancel is too late, and only then stall. It takes
+/// another cancel to bound that wait.
+static void outwait_cancel(struct lane* lane, struct operation* send) {
+  struct vigil vigil = {DEADLINE("a cancel")};
+  for (serve(lane); !send->ended; serve(lane)) {
+    if (!is_late(send->stream)) cancel_operation(lane, send);
+    vigil.deadline.what = describe(lane->actor->ledger, send);
+    keep_vigil(lane, &vigil);
+  }
+}
+
 /// The finale counts as the epoch after the last.
 static void settle(struct lane* lane, unsigned epoch) {
   pass_markers(lane, epoch, false);
   for (unsigned index = 0; index < lane->journal->count; ++index) {
-    const struct operation* operation = &lane->journal->operations[index];
+    struct operation* operation = &lane->journal->operations[index];
     if (operation->ended || !must_end_in(plan_of(lane), operation, epoch)) continue;
-    await_operation(lane, operation, false);
+    if (epoch < plan_of(lane)->epochs && !is_healthy(plan_of(lane), operation->peer, epoch)) {
+      outwait_cancel(lane, operation);
+    } else {
+      await_operation(lane, operation, false);
+    }
   }
 }
 
