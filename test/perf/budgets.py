@@ -23,6 +23,25 @@ BUDGETS = {
     "empty-read": 50,
 }
 
+# No kind of operation may cost more than it did in the first release.
+BASKET_BUDGETS = {
+    "plain": 368,
+    "thread-safe": 464,
+    "unmatched-by-tag": 769,
+    "send-8": 690,
+    "send-256": 1675,
+    "send-4096": 1675,
+    "send-65536": 8991,  # This loop is slow, so about 40 of these are for the provider's timers.
+    "write": 1401,
+    "read": 1424,
+    "fetch-add": 4182,
+    "peers": 356,
+}
+
+# A timer that fires during a loop takes a few locks and system calls, but far fewer than this for
+# each message.
+RARELY = 0.25
+
 
 @functools.cache
 def cost(name: str, **more: int) -> loops.Cost:
@@ -56,6 +75,21 @@ class SteadyState(Counted):
     def test_small_messages_take_no_lock(self) -> None:
         self.assertEqual({name: cost(name).locked for name in BUDGETS}, dict.fromkeys(BUDGETS, 0))
 
+    def test_no_kind_of_operation_allocates(self) -> None:
+        for name in loops.BASKET:
+            with self.subTest(name):
+                self.assertEqual(cost(name).allocations, 0)
+
+    def test_buffered_sends_RMA_and_sends_to_many_peers_take_no_lock(self) -> None:
+        for name in ("send-8", "send-256", "send-4096", "write", "read", "peers"):
+            with self.subTest(name):
+                self.assertLess(cost(name).locked, RARELY)
+
+    def test_short_sends_and_atomics_make_no_system_call(self) -> None:
+        for name in ("thread-safe", "send-8", "send-256", "send-4096", "fetch-add", "peers"):
+            with self.subTest(name):
+                self.assertLess(cost(name).system_calls, RARELY)
+
     def test_the_count_does_see_what_connecting_allocates_and_calls(self) -> None:
         cold = cost("plain", warm_up=0, messages=1)
         self.assertGreater(min(cold.allocations, cold.system_calls, cold.locked), 0, cold)
@@ -66,6 +100,12 @@ class Instructions(Counted):
     def test_each_loop_keeps_to_its_budget(self) -> None:
         for name, budget in BUDGETS.items():
             with self.subTest(name):
+                self.assertTrue(0 < cost(name).own <= budget, f"{cost(name)}, budget {budget}")
+
+    def test_no_kind_of_operation_costs_more_than_in_the_first_release(self) -> None:
+        for name in loops.BASKET:
+            with self.subTest(name):
+                budget = BASKET_BUDGETS[name]
                 self.assertTrue(0 < cost(name).own <= budget, f"{cost(name)}, budget {budget}")
 
     def test_each_MPI_loop_stays_close_to_the_plain_one(self) -> None:

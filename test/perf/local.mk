@@ -4,7 +4,8 @@ check_PROGRAMS += test/perf/path-length test/perf/pinned-memory
 perf_meter_sources = test/perf/meter.c test/perf/meter.h
 perf_node_sources = $(perf_meter_sources) test/perf/nodes.c test/perf/nodes.h
 
-test_perf_path_length_SOURCES = test/perf/path_length.c $(perf_node_sources)
+test_perf_path_length_SOURCES = test/perf/path_length.c test/perf/transfers.c \
+  test/perf/transfers.h $(perf_node_sources)
 test_perf_path_length_LDADD = $(FABRIC_LIBS)
 
 test_perf_pinned_memory_SOURCES = test/perf/pinned_memory.c $(perf_node_sources)

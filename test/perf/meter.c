@@ -90,7 +90,7 @@ struct options parse_options(int argc, char** argv) {
   return options;
 }
 
-void measure(const struct options* options, void (*step)(uint64_t sequence)) {
+void measure(const struct options* options, step_function* step) {
   wait_us = options->wait_us;
   uint64_t sequence = 0;
   while (sequence < options->warm_up / 2) step(sequence++);

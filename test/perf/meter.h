@@ -24,9 +24,11 @@ __attribute__((noreturn, format(printf, 1, 2))) void fail(const char* format, ..
 /// Also arms a deadline for the whole process, so that no loop needs to read a clock.
 struct options parse_options(int argc, char** argv);
 
+typedef void step_function(uint64_t sequence);
+
 /// Warms up, then calls `step` once for each message with callgrind counting, and prints the
 /// number of messages and of late reads as JSON.
-void measure(const struct options* options, void (*step)(uint64_t sequence));
+void measure(const struct options* options, step_function* step);
 
 /// Sleeps while a message travels. The sleep isn't counted.
 void wait_until_landed(void);

@@ -25,6 +25,7 @@ struct fi_info* tagged_hints(void) {
 
 struct network open_network(const struct options* options, struct fi_info* hints) {
   struct network network = {.bind_flags = FI_TRANSMIT | FI_RECV};
+  const enum fi_threading threading = hints->domain_attr->threading;
   hints->fabric_attr->prov_name = strdup(options->provider);
   const uint64_t flags = options->address != NULL ? FI_SOURCE : 0;
   MUST(fi_getinfo(FI_VERSION(1, 17), options->address, NULL, flags, hints, &network.info));
@@ -33,8 +34,9 @@ struct network open_network(const struct options* options, struct fi_info* hints
   // libfabric may answer with a layered provider, and then the figure would be someone else's.
   const char* found = network.info->fabric_attr->prov_name;
   if (strcmp(found, options->provider) != 0) fail("asked for %s, got %s", options->provider, found);
-  if (network.info->domain_attr->threading != FI_THREAD_DOMAIN) {
-    fail("%s doesn't grant FI_THREAD_DOMAIN, so its locks would be measured too", found);
+  if (network.info->domain_attr->threading != threading) {
+    fail("%s doesn't grant %s, so other locks would be measured", found,
+         fi_tostr(&threading, FI_TYPE_THREADING));
   }
 
   MUST(fi_fabric(network.info->fabric_attr, &network.fabric, NULL));

@@ -1,5 +1,6 @@
 // The path-length loops: two endpoints in one process pass 8-byte messages one at a time, so that
 // callgrind can count what a message costs. Only the public API is used, so any provider will do.
+// The loops that wait for each operation to complete are in transfers.c.
 #include <rdma/fi_tagged.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 
 #include "meter.h"
 #include "nodes.h"
+#include "transfers.h"
 
 enum {
   kOpenMpiEntries = 100,  // How many entries each MPI asks one fi_cq_read for.
@@ -14,7 +16,9 @@ enum {
   kMostUnreported = 64,  // Sends whose completions may lag before the sender waits for them.
   kSendSlots = 2 * kMostUnreported,
   kBystanders = 8,  // Other sources, when matching is by source.
-  kRank = 1,        // Both MPIs send the source's rank as CQ data.
+  kReceiversInTurn = 128,
+  kTurnsToWarmUp = 128,
+  kRank = 1,  // Both MPIs send the source's rank as CQ data.
 };
 
 // Both MPIs put a communicator above the user's tag, and ignore their protocol's bits.
@@ -29,6 +33,7 @@ static struct options options;
 static struct network network;
 static struct node sender;
 static struct node receiver;
+static struct node receivers_in_turn[kReceiversInTurn];
 
 // One block, so that one registration covers it where a provider wants that.
 static struct {
@@ -108,6 +113,11 @@ static void unmatched_message(uint64_t sequence, fi_addr_t source, uint64_t tag)
 }
 
 static void plain(uint64_t sequence) { posted_message(sequence, FI_ADDR_UNSPEC, kTag); }
+
+static void to_each_peer(uint64_t sequence) {
+  receiver = receivers_in_turn[sequence % kReceiversInTurn];
+  plain(sequence);
+}
 
 // A new tag for every message, so that the figure isn't one lucky or unlucky hash bucket's.
 static void posted_by_tag(uint64_t sequence) { posted_message(sequence, FI_ADDR_UNSPEC, sequence); }
@@ -198,6 +208,31 @@ static void open_as_mpich(void) {
   open_rdm_pair(mpi_hints(FI_AV_TABLE, FI_DELIVERY_COMPLETE), FI_SELECTIVE_COMPLETION);
 }
 
+static void open_thread_safe(void) {
+  struct fi_info* hints = tagged_hints();
+  hints->domain_attr->threading = FI_THREAD_SAFE;
+  open_rdm_pair(hints, 0);
+}
+
+static void open_peers(void) {
+  open_plain();
+  receivers_in_turn[0] = receiver;
+  for (size_t i = 1; i < kReceiversInTurn; ++i) {
+    receivers_in_turn[i] = open_rdm_node(&network);
+    greet(&sender, &receivers_in_turn[i]);
+    greet(&receivers_in_turn[i], &sender);
+  }
+  // The usual warm-up gives each link only three messages, and the sender's pools would still be
+  // growing. Each link gets a different number, so that their batched work is spread evenly.
+  for (size_t i = 0; i < kReceiversInTurn; ++i) {
+    receiver = receivers_in_turn[i];
+    for (uint64_t sequence = 0; sequence < i; ++sequence) plain(sequence);
+  }
+  for (uint64_t sequence = 0; sequence < (uint64_t)kTurnsToWarmUp * kReceiversInTurn; ++sequence) {
+    to_each_peer(sequence);
+  }
+}
+
 static void open_direct(void) {
   struct fi_info* hints = tagged_hints();
   hints->caps = FI_MSG;
@@ -242,10 +277,12 @@ static void lay_decoys(unsigned decoys) {
 static const struct loop {
   const char* name;
   void (*open)(void);
-  void (*step)(uint64_t sequence);
+  step_function* step;
   unsigned decoys;
 } kLoops[] = {
     {"plain", open_plain, plain, kNoDecoys},
+    {"thread-safe", open_thread_safe, plain, kNoDecoys},
+    {"peers", open_peers, to_each_peer, kNoDecoys},
     {"open-mpi", open_as_open_mpi, open_mpi, kNoDecoys},
     {"mpich", open_as_mpich, mpich, kNoDecoys},
     {"posted-by-tag", open_plain, posted_by_tag, kPosted},
@@ -256,15 +293,21 @@ static const struct loop {
     {"direct", open_direct, direct, kNoDecoys},
 };
 
-int main(int argc, char** argv) {
-  options = parse_options(argc, argv);
+static step_function* open_loop(void) {
   for (size_t i = 0; i < sizeof kLoops / sizeof *kLoops; ++i) {
     const struct loop* loop = &kLoops[i];
     if (strcmp(loop->name, options.loop) != 0) continue;
     loop->open();
     if (loop->decoys != kNoDecoys) lay_decoys(loop->decoys);
-    measure(&options, loop->step);
-    _Exit(0);  // Tearing down isn't what is measured, and takes long with a thousand peers.
+    return loop->step;
   }
-  fail("no loop is named '%s'", options.loop);
+  return open_transfer_loop(&options);
+}
+
+int main(int argc, char** argv) {
+  options = parse_options(argc, argv);
+  step_function* step = open_loop();
+  if (step == NULL) fail("no loop is named '%s'", options.loop);
+  measure(&options, step);
+  _Exit(0);  // Tearing down isn't what is measured, and takes long with a thousand peers.
 }

@@ -14,7 +14,17 @@ from .process import Failure, output_of
 from .stacks import NO_YIELD, settings_for
 
 MATCHING_LOOPS = ("posted-by-tag", "posted-by-source", "unmatched-by-tag", "unmatched-by-source")
-LOOPS = ("plain", "open-mpi", "mpich", *MATCHING_LOOPS, "empty-read", "direct")
+SEND_LOOPS = ("send-8", "send-256", "send-4096", "send-65536")
+TRANSFER_LOOPS = (*SEND_LOOPS, "write", "read", "fetch-add")
+# One loop for each kind of operation that applications issue.
+BASKET = ("plain", "thread-safe", "unmatched-by-tag", *TRANSFER_LOOPS, "peers")
+LOOPS = tuple(
+    dict.fromkeys((*BASKET, "open-mpi", "mpich", *MATCHING_LOOPS, "empty-read", "direct"))
+)
+
+# valgrind takes a step for each byte of a `rep movsb`. Long copies would slow a loop so much that a
+# provider's timers would show in its count.
+_VECTOR_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_rep_movsb_threshold=0x1000000"}
 
 _PARTS = {
     "own": r"libweft-fi|libfabric|libuc[mpst]",
@@ -102,7 +112,7 @@ def run(
             f"--warm-up={loop.warm_up}",
             f"--wait-us={landing_time_us()}",
         )
-        settings = {**settings_for(loop.provider), **NO_YIELD, **(environment or {})}
+        settings = {**settings_for(loop.provider), **NO_YIELD, **_VECTOR_COPIES, **(environment or {})}
         output = output_of(command, settings)
         window = path.with_suffix(".1")
         if not window.exists():
