@@ -184,6 +184,11 @@ class Traffic(Case):
                 self.assertEqual(server.wait(timeout=60), 0)
         self.assertIn("from 0 to 65535", run(f"--connect={LOOPBACK}:65536").stderr)
 
+    def test_an_address_that_cannot_be_read_is_refused_with_its_own_cause(self) -> None:
+        result = run(f"--connect=[{LOOPBACK}")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("the bracket isn't closed", result.stderr)
+
 
 def is_sure(row: Any) -> bool:
     """How many words one atomic may carry is up to the provider."""

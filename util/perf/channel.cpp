@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "resolve.hpp"
+#include "host.hpp"
 
 namespace weft::perf {
 namespace {
@@ -26,16 +26,16 @@ void enable(int socket, int level, int option) {
 template <typename Use>
 int open_socket(const char* purpose, const std::string& host, uint16_t port, Use use) {
   int error = 0;
-  const AddressList addresses = resolve(host, port);
-  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
-    const int candidate = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (candidate >= 0 && use(candidate, *address)) return candidate;
+  const std::vector<Address> addresses = addresses_of(host, port);
+  for (const Address& address : addresses) {
+    const int candidate = socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (candidate >= 0 && use(candidate, address)) return candidate;
     error = errno;
     close(candidate);
   }
-  throw system_failure(
-      std::string("can't ") + purpose + " " + host + " port " + std::to_string(port_of(*addresses)),
-      error);
+  throw system_failure(std::string("can't ") + purpose + " " + host + " port " +
+                           std::to_string(addresses.front().port()),
+                       error);
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ std::pair<Channel, Channel> Channel::pair() {
 Channel Channel::accept(const std::string& address, uint16_t port) {
   const Channel listener(open_socket("listen at", address, port, [](int socket, const auto& own) {
     enable(socket, SOL_SOCKET, SO_REUSEADDR);
-    return bind(socket, own.ai_addr, own.ai_addrlen) == 0 && listen(socket, 1) == 0;
+    return bind(socket, own.get(), own.size()) == 0 && listen(socket, 1) == 0;
   }));
   sockaddr_in6 bound{};  // IPv4's port is at the same offset.
   socklen_t length = sizeof bound;
@@ -69,7 +69,7 @@ Channel Channel::accept(const std::string& address, uint16_t port) {
 Channel Channel::connect(const std::string& host, uint16_t port) {
   return Channel(open_socket("connect to", host, port, [](int socket, const auto& peer) {
     enable(socket, IPPROTO_TCP, TCP_NODELAY);
-    return ::connect(socket, peer.ai_addr, peer.ai_addrlen) == 0;
+    return ::connect(socket, peer.get(), peer.size()) == 0;
   }));
 }
 

@@ -3,16 +3,16 @@ util_perf_weft_perf_SOURCES = \
   util/perf/channel.cpp util/perf/channel.hpp \
   util/perf/command_line.cpp \
   util/perf/fabric_transport.cpp \
+  util/perf/host.cpp util/perf/host.hpp \
   util/perf/main.cpp \
   util/perf/plan.hpp \
   util/perf/report.cpp util/perf/report.hpp \
-  util/perf/resolve.hpp \
   util/perf/session.cpp util/perf/session.hpp \
   util/perf/survey.cpp util/perf/survey.hpp \
   util/perf/traffic.cpp util/perf/traffic.hpp \
   util/perf/transport.hpp \
   util/perf/verbs_transport.cpp
-util_perf_weft_perf_LDADD = $(FABRIC_LIBS) $(RDMACM_LIBS) $(VERBS_LIBS)
+util_perf_weft_perf_LDADD = prov/libweft.la $(FABRIC_LIBS) $(RDMACM_LIBS) $(VERBS_LIBS)
 dist_man_MANS += man/weft-perf.1
 
 EXTRA_DIST += util/perf/bench util/perf/count \

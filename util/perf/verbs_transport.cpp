@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "resolve.hpp"
+#include "host.hpp"
 #include "transport.hpp"
 
 namespace weft::perf {
@@ -134,18 +134,18 @@ class VerbsTransport final : public Transport {
     return true;
   }
 
-  bool try_bind(sockaddr& address) {
+  bool try_bind(const sockaddr& address) {
     rdma_cm_id* id = nullptr;
     must("rdma_create_id", rdma_create_id(events_.get(), &id, nullptr, RDMA_PS_TCP) == 0);
     bound_.reset(id);
-    if (rdma_bind_addr(id, &address) != 0 || id->verbs == nullptr) bound_.reset();
+    if (rdma_bind_addr(id, const_cast<sockaddr*>(&address)) != 0 || id->verbs == nullptr)
+      bound_.reset();
     return bound_ != nullptr;
   }
 
   void bind_to(const std::string& address) {
-    const AddressList list = resolve(address, 0);
-    for (const addrinfo* item = list.get(); item != nullptr; item = item->ai_next) {
-      if (try_bind(*item->ai_addr)) return;
+    for (const Address& candidate : addresses_of(address, 0)) {
+      if (try_bind(*candidate.get())) return;
     }
   }
 
