@@ -19,6 +19,7 @@ include test/perf/local.mk
 
 EXTRA_DIST += test/cache.sh test/cases.awk test/conda test/demo test/driver test/isolated test/pair.sh test/suite \
   test/summary test/tap.sh test/vm/image test/vm/init test/vm/run test/vm/session
+EXTRA_DIST += test/descriptors.h test/seccomp.h
 
 LOG_DRIVER = $(srcdir)/test/driver
 export WEFT_SANITIZER = $(SANITIZER_FLAGS)

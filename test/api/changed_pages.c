@@ -1,17 +1,14 @@
 // A transfer uses a buffer's present pages, whatever has happened to those that it had before.
 // softnic follows addresses, so there only the cache's counts can show a stale registration.
-#include <errno.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "../seccomp.h"
 #include "support.h"
 
 static const size_t kSize = 192 * KIB;  // By rendezvous, and three pages at the least.
@@ -296,22 +293,9 @@ TEST(a_read_only_mapping_of_a_file_can_be_sent) {
   }
 }
 
-/// As a container's default profile does.
-static void forbid_userfaultfd(void) {
-  struct sock_filter rules[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  };
-  assert_ok(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-  assert_ok(
-      prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT_OF(rules), rules}));
-}
-
 static void transfer_without_userfaultfd(struct process* parent) {
   (void)parent;
-  forbid_userfaultfd();
+  assert_ok(deny_system_call(SYS_userfaultfd));
   capture_log();
   check_change_with(unmap_and_map, false);
   assert_int_equal(times_logged("no registration cache"), 1);

@@ -1,5 +1,5 @@
 # Built with the tests, by when valgrind and its headers are installed. The benchmark runs them too.
-check_PROGRAMS += test/perf/path-length test/perf/pinned-memory
+check_PROGRAMS += test/perf/path-length test/perf/pinned-memory test/perf/with-many-descriptors
 
 perf_meter_sources = test/perf/meter.c test/perf/meter.h
 perf_node_sources = $(perf_meter_sources) test/perf/nodes.c test/perf/nodes.h

@@ -5,7 +5,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 // The loops run without valgrind too, which is how they are debugged.
@@ -43,14 +42,6 @@ static unsigned parse_number(const char* name, unsigned least) {
   return (unsigned)value;
 }
 
-// A thousand endpoints need more descriptors than the usual soft limit.
-static void allow_all_descriptors(void) {
-  struct rlimit limit;
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 struct options parse_options(int argc, char** argv) {
   static const struct option kKnown[] = {
       {"loop", required_argument, NULL, 'l'},
@@ -85,7 +76,6 @@ struct options parse_options(int argc, char** argv) {
     }
   }
   if (optind != argc) fail("unexpected argument '%s'", argv[optind]);
-  allow_all_descriptors();
   alarm(kDeadlineSeconds);
   return options;
 }

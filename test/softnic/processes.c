@@ -1,6 +1,4 @@
 /* softnic between processes: sleepers, SIGKILL, fork, and what a process may cost. */
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -9,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../seccomp.h"
 #include "rig.h"
 
 struct child {
@@ -376,18 +375,6 @@ static void jobs_share_ports_unless_their_fabrics_differ(void** state) {
   assert_false(readable(rig->b.events->fd));
 }
 
-/* From here on, any system call of this thread's but exit kills the process. */
-static void forbid_system_calls(void) {
-  struct sock_filter only_exit[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
-  };
-  assert_ok(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-  assert_ok(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, only_exit}));
-}
-
 static void send_without_system_calls(struct rig* rig) {
   call(rig);
   set_fault("yield", "0");
@@ -396,7 +383,7 @@ static void send_without_system_calls(struct rig* rig) {
   struct ibv_sge sge = slice(&rig->a, 0, 4096);
   struct ibv_send_wr wr = request(IBV_WR_SEND, 0, &sge, NULL);
   raise(SIGSTOP); /* Until the parent has posted its receives. */
-  forbid_system_calls();
+  assert_ok(allow_only_system_call(SYS_exit_group));
   long failures = 0;
   for (int i = 0; i < DEPTH; ++i) {
     failures += ibv_post_send(rig->a.id->qp, &wr, &bad) != 0 || ibv_poll_cq(rig->a.cq, 1, &wc) != 1;
@@ -451,14 +438,7 @@ static void stage_and_deny_access(struct rig* rig) {
   post_receive(&rig->b, 1, 0, 8);
   post_send(&rig->a, 2, 8);
   expect(&rig->a, 2, IBV_WC_SUCCESS);
-  struct sock_filter no_writes[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  };
-  assert_ok(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-  assert_ok(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, no_writes}));
+  assert_ok(deny_system_call(SYS_process_vm_writev));
 }
 
 static void write_over_a_staged_message(struct rig* rig) {

@@ -1,25 +1,11 @@
 // Runs a command as a container's seccomp profile would: with userfaultfd forbidden.
-#include <errno.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <stddef.h>
 #include <stdio.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
+#include "../seccomp.h"
+
 int main(int count, char** arguments) {
-  struct sock_filter rules[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  };
-  const struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
-  if (count > 1 && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-      prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0) {
-    execvp(arguments[1], arguments + 1);
-  }
+  if (count > 1 && deny_system_call(SYS_userfaultfd) == 0) execvp(arguments[1], arguments + 1);
   perror("without-userfaultfd");
   return 127;
 }

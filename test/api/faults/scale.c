@@ -1,6 +1,7 @@
 // What weft holds for each message, peer and address, and that it lets go.
 #include <arpa/inet.h>
 
+#include "../../descriptors.h"
 #include "../support/faults.h"
 #include "../support/traffic.h"
 #include "allocations.h"
@@ -111,7 +112,7 @@ static void be_many_peers(struct process* parent) {
 TEST(an_endpoint_holds_little_for_each_of_many_peers) {
   require_softnic();
   watch_allocations();
-  allow_many_descriptors();
+  assert_ok(allow_many_descriptors());
   for (size_t count = 100; count <= scaled(100, 1000); count *= 10) {
     struct process* child = start_child(be_many_peers);
     tell(child, count);

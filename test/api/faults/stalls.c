@@ -2,6 +2,7 @@
 #include <rdma/fi_trigger.h>
 #include <unistd.h>
 
+#include "../../descriptors.h"
 #include "../support/faults.h"
 #include "../support/traffic.h"
 
@@ -119,7 +120,7 @@ TEST(messages_and_writes_pass_stalled_peers_even_when_no_more_can_be_pinned) {
 static void be_sleepers(struct process* parent) {
   size_t count;
   hear(parent, count);
-  allow_many_descriptors();
+  assert_ok(allow_many_descriptors());
   set_variable("FI_WEFT_SEND_QUEUE", "4");
   set_variable("FI_WEFT_BUFFER_SIZE", "4k");
   struct node* node = open_resources(OPTIONS());

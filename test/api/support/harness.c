@@ -1,5 +1,4 @@
 #include <stdio.h>
-#include <sys/resource.h>
 
 #include "../support.h"
 
@@ -84,13 +83,6 @@ void set_variable(const char* name, const char* value) {
   *old = (struct variable){strdup(name), old_value ? strdup(old_value) : NULL};
   defer(restore_variable, old);
   assert_ok(value ? setenv(name, value, 1) : unsetenv(name));
-}
-
-void allow_many_descriptors(void) {
-  struct rlimit limit;
-  assert_ok(getrlimit(RLIMIT_NOFILE, &limit));
-  limit.rlim_cur = limit.rlim_max;
-  assert_ok(setrlimit(RLIMIT_NOFILE, &limit));
 }
 
 void defer(void (*action)(void*), void* argument) {

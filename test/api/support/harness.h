@@ -54,9 +54,6 @@ size_t scaled(size_t brief, size_t full);
 /// Sets an environment variable until the test ends. weft reads its own when a fabric opens.
 void set_variable(const char* name, const char* value);
 
-/// Raises the limit on open descriptors as far as it goes.
-void allow_many_descriptors(void);
-
 /// Calls `action` when the test ends, however it ends: last deferred, first called.
 void defer(void (*action)(void*), void* argument);
 /// Does now what would be done when the test ends.

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +24,8 @@ LOOPS = tuple(
 # valgrind takes a step for each byte of a `rep movsb`. Long copies would slow a loop so much that a
 # provider's timers would show in its count.
 _VECTOR_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_rep_movsb_threshold=0x1000000"}
+
+_WITH_MANY_DESCRIPTORS = "test/perf/with-many-descriptors"  # For 1,000 endpoints.
 
 _PARTS = {
     "own": r"libweft-fi|libfabric|libuc[mpst]",
@@ -94,13 +95,11 @@ def landing_time_us() -> int:
 def run(
     build: Path, loop: Loop, environment: Mapping[str, str] | None = None
 ) -> tuple[Cost, callgrind.Profile]:
-    # 1,000 endpoints need many descriptors, and under valgrind a program can't raise its limit.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
     program = "path-length-ucx" if loop.provider == "ucx" else "path-length"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile")
         command = (
+            build / _WITH_MANY_DESCRIPTORS,
             *callgrind.VALGRIND,
             "--callgrind-out-file=" + str(path).replace("%", "%%"),
             build / "test/perf" / program,
@@ -112,8 +111,8 @@ def run(
             f"--warm-up={loop.warm_up}",
             f"--wait-us={landing_time_us()}",
         )
-        settings = {**settings_for(loop.provider), **NO_YIELD, **_VECTOR_COPIES, **(environment or {})}
-        output = output_of(command, settings)
+        settings = {**settings_for(loop.provider), **NO_YIELD, **_VECTOR_COPIES}
+        output = output_of(command, {**settings, **(environment or {})})
         window = path.with_suffix(".1")
         if not window.exists():
             raise Failure(f"{program} was built without valgrind's headers: build it again")
@@ -126,7 +125,8 @@ def pinned_bytes(
     build: Path, provider: str, peers: int, environment: Mapping[str, str] | None = None
 ) -> int:
     """What one endpoint pins: its registrations, or the kernel's figure if that is more."""
-    command = (build / "test/perf/pinned-memory", f"--provider={provider}", f"--peers={peers}")
+    options = (f"--provider={provider}", f"--peers={peers}")
+    command = (build / _WITH_MANY_DESCRIPTORS, build / "test/perf/pinned-memory", *options)
     settings = {**settings_for(provider), **(environment or {})}
     figures = json.loads(output_of(command, settings, timeout=180))
     return int(max(figures["registered_bytes"], figures["kernel_pinned_bytes"]))
