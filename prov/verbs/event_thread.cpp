@@ -57,15 +57,16 @@ DeviceEvent copy_of(const ibv_async_event& event) {
 }  // namespace
 
 void Timer::start(Milliseconds delay) {
-  const auto lock = thread_.lock();
-  stop();
-  when_ = now() + delay;
-  thread_.timers_.insert(*this);
-  if (&*thread_.timers_.begin() == this) thread_.set_alarm();
+  if (requested_.exchange(now() + delay) != kNotRequested) return;
+  next_request_ = thread_.requests_;
+  while (!thread_.requests_.compare_exchange_weak(next_request_, this)) {
+  }
+  thread_.alarm_.set(0);
 }
 
 void Timer::stop() {
   const auto lock = thread_.lock();
+  thread_.take_requests();
   if (is_linked()) thread_.timers_.erase(thread_.timers_.iterator_to(*this));
 }
 
@@ -185,7 +186,18 @@ bool EventThread::dispatch_device_event() {
   return false;
 }
 
+void EventThread::take_requests() {
+  for (Timer* next = requests_.exchange(nullptr); next != nullptr;) {
+    Timer& timer = *next;
+    next = timer.next_request_;  // Before another start() can change it.
+    if (timer.is_linked()) timers_.erase(timers_.iterator_to(timer));
+    timer.when_ = timer.requested_.exchange(Timer::kNotRequested);
+    timers_.insert(timer);
+  }
+}
+
 bool EventThread::dispatch_timer() {
+  take_requests();
   if (timers_.empty() || timers_.begin()->when_ > now()) return false;
   Timer& timer = *timers_.begin();
   timers_.erase(timers_.begin());
@@ -193,6 +205,9 @@ bool EventThread::dispatch_timer() {
   return true;
 }
 
-void EventThread::set_alarm() { alarm_.set(timers_.empty() ? kForever : timers_.begin()->when_); }
+void EventThread::set_alarm() {
+  alarm_.set(timers_.empty() ? kForever : timers_.begin()->when_);
+  if (requests_ != nullptr) alarm_.set(0);  // We may just have undone what Timer::start() set.
+}
 
 }  // namespace weft::verbs

@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
+#include <atomic>
 #include <boost/intrusive/set.hpp>
 #include <memory>
 #include <mutex>
@@ -30,6 +31,7 @@ class Timer : public boost::intrusive::set_base_hook<>, Pinned {
     return {thread, [](void* argument) { (static_cast<Owner*>(argument)->*kExpire)(); }, &owner};
   }
 
+  /// Takes no lock, so a data path may call it. It replaces an earlier start that has not expired.
   void start(Milliseconds delay);
   void stop();
 
@@ -38,10 +40,15 @@ class Timer : public boost::intrusive::set_base_hook<>, Pinned {
  private:
   friend class EventThread;
 
+  static constexpr Milliseconds kNotRequested = -1;
+
   EventThread& thread_;
   void (*expire_)(void*);
   void* argument_;
   Milliseconds when_ = 0;
+  /// The time that start() asked for, while the timer is on the thread's stack of requests.
+  std::atomic<Milliseconds> requested_ = kNotRequested;
+  Timer* next_request_ = nullptr;
 };
 
 struct DeviceEvent {
@@ -88,7 +95,7 @@ class EventThread : Pinned {
 
   /// Takes the control mutex. Every handler and timer runs under it, from before its event is
   /// fetched, and CM ids are destroyed under it: so no event can reach an owner that is gone.
-  /// A domain's lock comes before it, and so a handler never takes that.
+  /// A domain's locks come before it, and so a handler never takes those.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
 
   rdma_event_channel* channel() const { return channel_; }
@@ -101,6 +108,7 @@ class EventThread : Pinned {
   void run();
   bool dispatch_cm_event();
   bool dispatch_device_event();
+  void take_requests();
   bool dispatch_timer();
   void set_alarm();
 
@@ -109,6 +117,7 @@ class EventThread : Pinned {
   Poller poller_;
   Alarm alarm_;
   boost::intrusive::multiset<Timer> timers_;
+  std::atomic<Timer*> requests_ = nullptr;  // Started, and not yet in timers_.
   std::vector<DeviceWatch*> watches_;
   std::vector<ibv_context*> devices_;  // Those of the watches, once each.
   bool stopping_ = false;
