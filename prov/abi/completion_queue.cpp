@@ -1,4 +1,4 @@
-// The CQ's tables: one for domains that need their lock, and one for those that don't.
+// The CQ's tables: one for domains that need locks, and one for those that don't.
 #include "object/completion_queue.hpp"
 
 #include "abi/objects.hpp"
@@ -27,19 +27,19 @@ ssize_t read_unlocked(fid_cq* queue, void* entries, size_t count) {
 }
 
 ssize_t read_locked(fid_cq* queue, void* entries, size_t count) {
-  const std::lock_guard lock(queue_of(queue).domain().mutex());
+  const BasicGroupGuard<true> guard(queue_of(queue).lock());
   return queue_of(queue).read(entries, count);
 }
 
 ssize_t read_from(fid_cq* queue, void* entries, size_t count, fi_addr_t* sources) {
-  const Domain::Guard guard(queue_of(queue).domain());
+  const GroupGuard guard(queue_of(queue).lock());
   return queue_of(queue).read_from(entries, count, sources);
 }
 
 ssize_t read_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t flags) {
   return at_boundary([&]() -> Result<ssize_t> {
     WEFT_TRY(require("fi_cq_readerr", entry));
-    const Domain::Guard guard(queue_of(queue).domain());
+    const GroupGuard guard(queue_of(queue).lock());
     return queue_of(queue).read_error(*entry, flags);
   });
 }
@@ -47,7 +47,7 @@ ssize_t read_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t flags) {
 ssize_t read_from_blocking(fid_cq* queue, void* entries, size_t count, fi_addr_t* sources,
                            const void* condition, int timeout) {
   return at_boundary([&] {
-    Domain::Guard guard(queue_of(queue).domain());
+    GroupGuard guard(queue_of(queue).lock());
     return queue_of(queue).read_blocking(guard, entries, count, sources, condition, timeout);
   });
 }

@@ -34,12 +34,12 @@ int control_counter(fid_t handle, int command, void* argument) {
 }
 
 uint64_t read(fid_cntr* counter) {
-  const Domain::Guard guard(counter_of(counter).domain());
+  const GroupGuard guard(counter_of(counter).lock());
   return counter_of(counter).read();
 }
 
 uint64_t read_errors(fid_cntr* counter) {
-  const Domain::Guard guard(counter_of(counter).domain());
+  const GroupGuard guard(counter_of(counter).lock());
   return counter_of(counter).read_errors();
 }
 
@@ -47,7 +47,7 @@ uint64_t read_errors(fid_cntr* counter) {
 template <void (Counter::*kChange)(uint64_t) noexcept>
 int change(fid_cntr* handle, uint64_t value) {
   Counter& counter = counter_of(handle);
-  const Domain::Guard guard(counter.domain());
+  const GroupGuard guard(counter.lock());
   (counter.*kChange)(value);
   counter.domain().triggers().progress();
   return 0;
@@ -55,7 +55,7 @@ int change(fid_cntr* handle, uint64_t value) {
 
 int wait_for(fid_cntr* counter, uint64_t threshold, int timeout) {
   return at_boundary([&] {
-    Domain::Guard guard(counter_of(counter).domain());
+    GroupGuard guard(counter_of(counter).lock());
     return counter_of(counter).wait(guard, threshold, timeout);
   });
 }

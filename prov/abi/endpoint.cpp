@@ -83,8 +83,11 @@ int control_endpoint(fid_t target, int command, void* argument) {
 }
 
 ssize_t cancel(fid_t handle, void* context) {
-  return on_endpoint(*handle,
-                     [&](Endpoint& endpoint) { return endpoint.cancel_operation(context); });
+  return at_boundary([&] {
+    Endpoint& endpoint = *object_of<EndpointHandle>(*handle).endpoint;
+    const GroupGuard guard(endpoint.lock());
+    return endpoint.cancel_operation(context);
+  });
 }
 
 Result<> check_level(int level) {

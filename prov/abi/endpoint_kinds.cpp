@@ -8,6 +8,7 @@
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/shared_context.hpp"
 #include "verbs/naming.hpp"
+#include "verbs/port.hpp"
 
 namespace weft::abi {
 namespace {

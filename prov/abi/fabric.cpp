@@ -22,7 +22,7 @@ int close_fabric(fid_t handle) {
 template <typename T>
 Result<> try_wait_in_domain(::fid& handle) {
   T& object = object_of<T>(handle);
-  const Domain::Guard guard(object.domain());
+  const GroupGuard guard(object.lock());
   return object.try_wait();
 }
 

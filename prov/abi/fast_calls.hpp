@@ -43,9 +43,9 @@ class FastCalls {
   }
 
   struct NoGuard {
-    explicit NoGuard(Domain& /*domain*/) {}
+    explicit NoGuard(const GroupLock& /*lock*/) {}
   };
-  using Guard = std::conditional_t<kLocked, Domain::Guard, NoGuard>;
+  using Guard = std::conditional_t<kLocked, BasicGroupGuard<true>, NoGuard>;
 
   static uint64_t usual(fid_ep* ep) { return handle_of(ep).transmit_flags & kPlainSendFlags; }
 
@@ -53,7 +53,7 @@ class FastCalls {
                                           void* descriptor, fi_addr_t peer, uint64_t flags,
                                           uint64_t data, uint64_t tag, void* context) {
     const EndpointHandle& handle = handle_of(ep);
-    const Guard guard(handle.endpoint->domain());
+    const Guard guard(handle.endpoint->lock());
     return static_cast<Path&>(*handle.path)
         .try_send(buffer, length, descriptor, peer, flags, data, tag, context);
   }
@@ -62,7 +62,7 @@ class FastCalls {
                                             void* descriptor, fi_addr_t peer, uint64_t flags,
                                             uint64_t tag, uint64_t ignore, void* context) {
     const EndpointHandle& handle = handle_of(ep);
-    const Guard guard(handle.endpoint->domain());
+    const Guard guard(handle.endpoint->lock());
     return static_cast<Path&>(*handle.path)
         .try_receive(buffer, length, descriptor, peer, flags, tag, ignore, context);
   }

@@ -53,7 +53,8 @@ inline Result<> require_unreferenced(const Object& object, const char* what) {
   return {};
 }
 
-/// Holds a domain's lock for a control call, and the domain too: the call may close its last child.
+/// Holds the control lock for a control call, and the domain too: the call may close its last
+/// child.
 class ControlCall : Pinned {
  public:
   explicit ControlCall(Domain& domain) : domain_(domain), guard_(Domain::Guard::control(domain)) {}

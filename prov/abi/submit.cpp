@@ -127,10 +127,17 @@ Result<> prepare_transmit(const Endpoint& endpoint, Transfer& transfer, const At
   return {};
 }
 
+/// A trigger may wait for any counter of the domain.
+[[gnu::noinline]] Result<> defer(Endpoint& endpoint, const Transfer& transfer,
+                                 const AtomicPart* atomic) {
+  const Domain::Guard guard(endpoint.domain());
+  return endpoint.defer(transfer, atomic);
+}
+
 /// fi_msg(3): a call that fails must not strand those that FI_MORE held back for it.
 [[gnu::noinline]] void flush_after_refusal(const EndpointHandle& handle) noexcept {
   if (handle.path == nullptr) return;
-  const Domain::Guard guard(handle.endpoint->domain());
+  const GroupGuard guard(handle.endpoint->lock());
   handle.path->flush();
 }
 
@@ -160,8 +167,9 @@ Result<> prepare(const EndpointHandle& handle, uint64_t kind, Style style, Trans
   const EndpointHandle& handle = handle_of(ep);
   const int code = at_boundary([&]() -> Result<> {
     WEFT_TRY(prepare(handle, kind, style, transfer, atomic));
-    const Domain::Guard guard(handle.endpoint->domain());
-    if ((transfer.flags & FI_TRIGGER) != 0) return handle.endpoint->defer(transfer, atomic);
+    if ((transfer.flags & FI_TRIGGER) != 0) [[unlikely]]
+      return defer(*handle.endpoint, transfer, atomic);
+    const GroupGuard guard(handle.endpoint->lock());
     return handle.path->submit(transfer, atomic);
   });
   if (code != 0) [[unlikely]]

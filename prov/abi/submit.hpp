@@ -39,7 +39,7 @@ inline EndpointHandle& handle_of(fid_ep* ep) { return *static_cast<EndpointHandl
 Result<> prepare(const EndpointHandle& handle, uint64_t kind, Style style, Transfer& transfer,
                  const AtomicPart* atomic = nullptr);
 
-/// Prepares the operation, and starts it under the domain's lock.
+/// Prepares the operation, and starts it under the endpoint's lock.
 ssize_t submit(fid_ep* ep, uint64_t kind, Style style, Transfer& transfer,
                const AtomicPart* atomic = nullptr) noexcept;
 

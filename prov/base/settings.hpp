@@ -38,7 +38,7 @@ struct Settings {
   size_t send_queue = 128;
   /// RECEIVE_QUEUE: receive buffers of each engine, from 2 to 16384.
   size_t receive_queue = 256;
-  /// CACHE_SIZE: bytes that a domain's registration cache keeps pinned. 0 turns it off.
+  /// CACHE_SIZE: bytes that a domain's registration caches keep pinned. 0 turns them off.
   size_t cache_size = size_t{1} << 30;
   /// STATS: log each endpoint's statistics when it closes.
   bool statistics = false;

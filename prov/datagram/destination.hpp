@@ -12,7 +12,7 @@
 namespace weft::datagram {
 
 /// Each send holds a reference, as the device reads the handle until the send has completed. The
-/// count changes only under the domain's lock.
+/// count changes only under the endpoint's lock.
 struct Destination : boost::intrusive_ref_counter<Destination, boost::thread_unsafe_counter> {
   using Shared = boost::intrusive_ptr<Destination>;
 

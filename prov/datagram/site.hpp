@@ -5,6 +5,7 @@
 #include "object/domain.hpp"
 #include "verbs/event_thread.hpp"
 #include "verbs/path_events.hpp"
+#include "verbs/port.hpp"
 
 namespace weft::datagram {
 

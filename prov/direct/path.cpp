@@ -106,7 +106,7 @@ Result<> Path::send(const Transfer& transfer) {
   if (sends_.is_full()) return would_block();
   const bool may_wait = WEFT_TRY(sends_.append(transfer));
   if (may_wait) {
-    domain_.drivers().wake_all();  // In case what follows is only a receive, and then a sleep.
+    bindings_.lock.wake_group();  // In case what follows is only a receive, and then a sleep.
   } else {
     post_chain();
   }

@@ -13,7 +13,7 @@ Result<std::unique_ptr<Endpoint>> open_datagram_endpoint(Domain& domain, const f
 Result<std::shared_ptr<DataPath>> open_shared_datagram_receiver(Domain& domain,
                                                                 const fi_info& info);
 
-/// What fi_join returns. Made and destroyed under the domain's lock.
+/// What fi_join returns. Made and destroyed under the control lock.
 class MulticastGroup : public fid_mc, Pinned {
  public:
   using Fid = fid_mc;

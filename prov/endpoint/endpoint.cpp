@@ -8,6 +8,7 @@
 #include "engine/limits.hpp"
 #include "object/trigger_source.hpp"
 #include "verbs/naming.hpp"
+#include "verbs/port.hpp"
 
 namespace weft {
 namespace {
@@ -86,6 +87,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, size_t fid_class, void* 
       triggers_(std::make_unique<TriggerSource>(domain, bindings_, path)) {
   fid = {.fclass = fid_class, .context = context};
   endpoint = this;
+  lock().join(domain.control_lock());
   fill_limits(*info_, domain.info());
   transmit_op_flags = info_->tx_attr->op_flags;
   receive_op_flags = info_->rx_attr->op_flags;
@@ -140,6 +142,7 @@ Result<> Endpoint::bind_queue(CompletionQueue& queue, uint64_t flags) {
   if ((transmit && bindings_.transmit_queue) || (receive && bindings_.receive_queue))
     return invalid("a CQ is already bound for that direction");
 
+  lock().merge(queue.lock());
   const bool selective = (flags & FI_SELECTIVE_COMPLETION) != 0;
   if (transmit) {
     bindings_.transmit_queue = Ref(queue);
@@ -167,6 +170,7 @@ Result<> Endpoint::bind_counter(Counter& counter, uint64_t flags) {
     if ((flags & flag) != 0 && *place)
       return invalid("a counter is already bound for that kind of operation");
   }
+  lock().merge(counter.lock());
   for (const auto& [flag, place] : places) {
     if ((flags & flag) != 0) *place = Ref(counter);
   }

@@ -37,12 +37,14 @@ struct EndpointHandle : fid_ep {
   uint64_t receive_flags = 0;
 };
 
-/// Its methods are called under the domain's lock.
-class Endpoint : public EndpointHandle, public Object {
+/// Its methods are called under the control lock. Its data path and cancel_operation() need only
+/// its own lock().
+class alignas(kCacheLine) Endpoint : public EndpointHandle, public Object {
  public:
   virtual ~Endpoint();
 
   Domain& domain() const { return *domain_; }
+  GroupLock& lock() { return bindings_.lock; }
   /// A private copy of what it was opened with, with nothing null but addresses, `handle` and
   /// `nic`.
   const fi_info& info() const { return *info_; }

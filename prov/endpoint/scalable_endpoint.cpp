@@ -25,6 +25,7 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
     uint64_t open_sides = 0;
     uint64_t enabled_sides = 0;  ///< A side stays here until its close has ended.
     bool is_closing = false;     ///< The last side is closing the station, and may sleep.
+    GroupLock lock;              ///< Both sides share it, as they do the station.
     std::unique_ptr<engine::Station> station;
   };
 
@@ -41,7 +42,7 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
     // A context may be enabled before its endpoint is.
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
     Place& place = places_[index];
-    station_closed_.wait(domain().mutex(), [&] { return !place.is_closing; });
+    station_closed_.wait(domain().control_lock(), [&] { return !place.is_closing; });
     if (place.station == nullptr) place.station = WEFT_TRY(open_station(nullptr, index));
     return place.station.get();
   }
@@ -84,6 +85,7 @@ class Context final : public Endpoint {
         place_(scalable.place(index)),
         side_(side),
         index_(index) {
+    lock().merge(place_.lock);
     place_.open_sides |= side_;
   }
   ~Context() override { place_.open_sides &= ~side_; }

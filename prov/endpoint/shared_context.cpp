@@ -41,11 +41,12 @@ Result<> SharedReceive::set_option(int name, const void* value, size_t length) {
   return {};
 }
 
-Result<> SharedContexts::bind(const Endpoint& endpoint, ::fid& context) {
+Result<> SharedContexts::bind(Endpoint& endpoint, ::fid& context) {
   const auto share = [&]<typename Context>(Ref<Context>& binding, Context& shared) -> Result<> {
     if (&shared.domain() != &endpoint.domain())
       return invalid("the shared context belongs to another domain");
     if (binding) return invalid("a shared context is already bound for that direction");
+    if constexpr (requires { shared.lock(); }) endpoint.lock().merge(shared.lock());
     binding = Ref(shared);
     return {};
   };

@@ -47,7 +47,7 @@ class SharedReceive : public Endpoint {
 /// The shared contexts that an endpoint is bound to.
 class SharedContexts {
  public:
-  Result<> bind(const Endpoint& endpoint, ::fid& context);
+  Result<> bind(Endpoint& endpoint, ::fid& context);
   /// Refuses an endpoint that asked for a shared receive context, and has none.
   Result<> check(const fi_info& info) const;
 

@@ -145,7 +145,10 @@ void update_atomically(std::byte* target, std::byte* old, Change change) {
 }
 
 template <typename Change>
-void update_plainly(std::byte* target, size_t size, std::byte* old, Change change) {
+void update_plainly(std::byte* target, size_t size, std::byte* old, Change change,
+                    AddressMutexes* mutexes) {
+  std::unique_lock<std::mutex> lock;
+  if (mutexes != nullptr) lock = std::unique_lock(mutexes->of(target));
   std::byte wanted[kLargestElement];
   std::memcpy(wanted, target, size);
   change(wanted);
@@ -165,7 +168,8 @@ bool is_valid_atomic(AtomicFamily family, unsigned type, unsigned operation) {
 }
 
 void apply_atomic(unsigned type, unsigned operation, size_t count, std::byte* target,
-                  const std::byte* operand, const std::byte* compare, std::byte* before) {
+                  const std::byte* operand, const std::byte* compare, std::byte* before,
+                  AddressMutexes* mutexes) {
   const size_t size = kTypes[type].size;
   const size_t atomic_size = reinterpret_cast<uintptr_t>(target) % size == 0 ? size : 0;
   if ((kComparing & set_of(operation)) == 0) compare = operand;  // Loaded, and then ignored.
@@ -189,7 +193,7 @@ void apply_atomic(unsigned type, unsigned operation, size_t count, std::byte* ta
         update_atomically<uint64_t>(target + offset, old, change);
         break;
       default:
-        update_plainly(target + offset, size, old, change);
+        update_plainly(target + offset, size, old, change, mutexes);
     }
   }
 }

@@ -158,8 +158,8 @@ void Session::entrust_payload(Packet& packet, Operation& operation) {
 
 Packet* Session::cut_offer(Operation& operation) {
   // What fits a buffer isn't worth registering, and an injected payload is about to be copied.
-  const bool readable = operation.length > frame_limit_ &&
-                        operation.pin(engine_.domain().cache(), memory::Use::kRemoteRead);
+  const bool readable =
+      operation.length > frame_limit_ && operation.pin(engine_.cache(), memory::Use::kRemoteRead);
   const wire::Extent extent = {operation.length, operation.handle};
   const WirePieces pieces(readable ? operation.local.all() : std::span<Piece>());
   Packet* packet = cut_request(operation, message_header(Type::kOffer, operation),
@@ -220,8 +220,7 @@ Packet* Session::cut_rdma(Operation& operation, Kind kind) {
       return nullptr;
     }
     if (operation.length > buffer_size) {
-      operation.pin(engine_.domain().cache(),
-                    reading ? memory::Use::kLocalWrite : memory::Use::kLocalRead);
+      operation.pin(engine_.cache(), reading ? memory::Use::kLocalWrite : memory::Use::kLocalRead);
     }
   }
   const size_t room = reading || frame_room() == frame_limit_ ? buffer_size : frame_room();

@@ -51,7 +51,7 @@ Result<std::shared_ptr<Engine>> Engine::open(Domain& domain, Shape shape) {
       WEFT_TRY(engine->start());
       return engine;
     }
-    if (domain.cache().trim()) continue;
+    if (domain.caches().trim()) continue;
     if (depth <= kFewestReceives) {
       return memory::registration_failed(pinned.error(),
                                          (depth + send_buffers_for(depth)) * frame_size(domain));
@@ -71,6 +71,7 @@ Engine::Engine(Domain& domain, Shape shape, uint32_t receive_depth)
       // One more request is kept for the drain marker.
       link_depth_(at_most(domain.settings().send_queue, domain.port().device.max_qp_wr - 1)),
       signal_period_(std::clamp(link_depth_ / 2, 1U, kLongestSignalPeriod)),
+      cache_(domain.caches(), domain.protection()),
       timer_(verbs::Timer::calling<&Engine::on_timer>(domain.fabric().events(), *this)),
       keepalive_timer_(
           verbs::Timer::calling<&Engine::on_keepalive_timer>(domain.fabric().events(), *this)),
@@ -157,18 +158,21 @@ void Engine::read_mail() {
     session.read_news();
   }
   mailbox_.flag = false;
-  const bool ticked = std::exchange(mailbox_.tick, false);
-  const bool keepalive = std::exchange(mailbox_.keepalive, false);
+  mailbox_.has_news = false;
   const Error failure = mailbox_.failure;
   lock.unlock();
 
   if (failure) fail(failure);
-  if (ticked) {
+  read_timers();
+  feed_starved();  // A link that has let go of its receives may be what they wait for.
+}
+
+void Engine::read_timers() {
+  if (mailbox_.tick.exchange(false)) {
     tick_due_in_ = queue_.get()->cqe / kBatch + 1;
     has_chores_ = true;
   }
-  if (keepalive) probe_idle_links();
-  feed_starved();  // A link that has let go of its receives may be what they wait for.
+  if (mailbox_.keepalive.exchange(false)) probe_idle_links();
 }
 
 void Engine::add(Link& link) {
@@ -185,7 +189,7 @@ void Engine::start_keepalive() {
 
 void Engine::on_keepalive_timer() {
   mailbox_.keepalive = true;
-  mailbox_.raise();
+  mailbox_.ring();
 }
 
 void Engine::probe_idle_links() {
@@ -204,7 +208,7 @@ void Engine::start_ticking() {
 
 void Engine::on_timer() {
   mailbox_.tick = true;
-  mailbox_.raise();
+  mailbox_.ring();
 }
 
 void Engine::tick() {

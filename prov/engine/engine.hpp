@@ -37,6 +37,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   size_t* multi_receive_minimum() override { return &inbox_.multi_receive_minimum(); }
 
   Domain& domain() const { return domain_; }
+  memory::RegistrationCache& cache() { return cache_; }
   Inbox& inbox() { return inbox_; }
   Transmitter& transmitter() { return transmitter_; }
   Operations& operations() { return operations_; }
@@ -100,6 +101,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
     ready_.splice(ready_.end(), starved_);
   }
 
+  void read_timers();
   void start_ticking();
   void on_timer();
   void tick();
@@ -125,6 +127,7 @@ class Engine final : public Driver, public DataPath, verbs::DeviceHandler, Pinne
   uint32_t receive_depth_;
   uint32_t link_depth_;
   uint32_t signal_period_;
+  memory::RegistrationCache cache_;
   Operations operations_;
   std::vector<Station*> stations_;
   List<Session, Scheduled> ready_;

@@ -9,6 +9,7 @@
 
 #include "base/list.hpp"
 #include "verbs/cm_id.hpp"
+#include "verbs/port.hpp"
 
 namespace weft::engine {
 

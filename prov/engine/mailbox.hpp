@@ -13,8 +13,14 @@ namespace weft::engine {
 struct Mailbox {
   bool is_flagged() const { return flag.load(std::memory_order_relaxed); }
 
-  void raise() {
+  /// For a timer, whose mail is read without the control mutex.
+  void ring() {
     if (!flag.exchange(true)) signal.raise();
+  }
+
+  void raise() {
+    has_news = true;
+    ring();
   }
 
   void post(Line& line) {
@@ -28,12 +34,13 @@ struct Mailbox {
   }
 
   std::atomic<bool> flag = false;
+  std::atomic<bool> has_news = false;
+  std::atomic<bool> tick = false;
+  std::atomic<bool> keepalive = false;
   Signal signal;
 
   // Under the control mutex.
   List<Line, WithNews> lines;
-  bool tick = false;
-  bool keepalive = false;
   bool port_is_down = false;
   Error failure;  ///< Of the device, or of the engine's queues.
 };

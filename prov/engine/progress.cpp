@@ -20,7 +20,10 @@ void Engine::progress() noexcept {
 
 /// True if it found the CQ empty.
 [[gnu::noinline]] bool Engine::progress_with_chores() noexcept {
-  if (mailbox_.is_flagged()) read_mail();
+  if (mailbox_.is_flagged()) {
+    mailbox_.flag = false;
+    mailbox_.has_news ? read_mail() : read_timers();
+  }
   std::span<const ibv_wc> batch = std::exchange(untaken_, {});
   if (failure_) {
     pump_ready();

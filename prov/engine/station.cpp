@@ -284,8 +284,8 @@ fi_weft_statistics Station::statistics() const {
   fi_weft_statistics statistics = tally_;
   statistics.unmatched_peak = engine_->inbox().peak_messages();
   statistics.unmatched_bytes_peak = engine_->inbox().peak_bytes();
-  statistics.cache_hits = engine_->domain().cache().hits();
-  statistics.cache_misses = engine_->domain().cache().misses();
+  statistics.cache_hits = engine_->domain().caches().hits();
+  statistics.cache_misses = engine_->domain().caches().misses();
   for (const Session& session : sessions_)
     statistics.sessions += session.takes_operations() ? 1 : 0;
   return statistics;

@@ -112,7 +112,7 @@ Result<> Session::on_atomic(const wire::Frame& frame) {
   swap_atomic_bytes(type, frame.payload.size() / size, before + length);
   for (const Piece& target : targets.all()) {
     apply_atomic(type, operation, target.length / size, target.bytes(), before + length,
-                 before + 2 * length, before);
+                 before + 2 * length, before, engine_.domain().atomic_mutexes());
     before += target.length;
   }
   if (fetches) {

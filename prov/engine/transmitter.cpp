@@ -39,7 +39,7 @@ bool Transmitter::has_guaranteed_buffer_for(uint32_t held) {
 
 bool Transmitter::add_buffers() {
   Result<> grown = buffers_.grow(kGuaranteed);
-  if (!grown && domain_.cache().trim()) grown = buffers_.grow(kGuaranteed);
+  if (!grown && domain_.caches().trim()) grown = buffers_.grow(kGuaranteed);
   if (!grown && !pinning_failed_)
     (void)memory::registration_failed(grown.error(), kGuaranteed * buffers_.buffer_size());
   pinning_failed_ = !grown;

@@ -8,6 +8,7 @@
 
 #include "base/pool.hpp"
 #include "engine/packet.hpp"
+#include "verbs/port.hpp"
 #include "verbs/resources.hpp"
 
 namespace weft::engine {

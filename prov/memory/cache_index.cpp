@@ -5,6 +5,7 @@
 namespace weft::memory {
 
 CacheEntry* CacheIndex::hold(Range range, Use use) {
+  const std::lock_guard lock(mutex_);
   if (count_ == 0) return nullptr;
   const bool settled = monitor_->settle();
   remove_changed();
@@ -19,11 +20,14 @@ CacheEntry* CacheIndex::hold(Range range, Use use) {
 
 void CacheIndex::release(CacheEntry& entry) {
   if (--entry.holders != 0) return;
-  if (entry.index != nullptr) {
-    entry.index->idle_.push_back(entry);
-  } else {
+  CacheIndex* index = entry.index;
+  if (index == nullptr) {
     delete &entry;
+    return;
   }
+  entry.idle_since = index->set_.clock_.load(std::memory_order_relaxed);
+  const std::lock_guard lock(index->mutex_);
+  index->idle_.push_back(entry);
 }
 
 CacheEntry* CacheIndex::find(Range range, Use use) {
@@ -33,17 +37,28 @@ CacheEntry* CacheIndex::find(Range range, Use use) {
 
 void CacheIndex::offer(CacheEntry& entry) {
   const size_t bytes = entry.range.pages().size();
-  if (bytes > byte_limit_) return;
+  if (bytes > set_.byte_limit_ || !prepare_for(entry)) return;
+  // Without our lock, since making room takes that of each cache in turn.
+  if (!set_.admit(bytes, monitor_->cached_bytes)) return monitor_->unwatch(entry.range);
+  const std::lock_guard lock(mutex_);
+  entries(entry.use).insert(entry);
+  entry.index = this;
+  ++count_;
+}
+
+/// Watches the entry's memory, and removes the entries inside it. False if it can't be cached.
+bool CacheIndex::prepare_for(const CacheEntry& entry) {
+  const std::lock_guard lock(mutex_);
   // Inside another entry it would break their order, and so hide that one from its changes.
-  if (find(entry.range, entry.use) != nullptr) return;
+  if (find(entry.range, entry.use) != nullptr) return false;
   if (count_ == 0) {
     monitor_ = Monitor::shared();
-    if (monitor_ == nullptr) return;
+    if (monitor_ == nullptr) return false;
     monitor_->settle();  // Or a change that is already over might cost us this entry.
     position_ = monitor_->end();
   }
   // Before anything is removed, which might end the watch on this same mapping.
-  if (!monitor_->watch(entry.range)) return;
+  if (!monitor_->watch(entry.range)) return false;
 
   Entries& peers = entries(entry.use);
   for (auto next = peers.upper_bound(entry.range.begin);
@@ -51,24 +66,23 @@ void CacheIndex::offer(CacheEntry& entry) {
     CacheEntry& old = *next++;
     if (entry.range.contains(old.range)) remove(old);
   }
-  if (!make_room(bytes)) return monitor_->unwatch(entry.range);
-  peers.insert(entry);
-  entry.index = this;
-  ++count_;
-  bytes_ += bytes;
-  monitor_->cached_bytes += bytes;
+  return true;
 }
 
-// The process's caches share half of its lock limit. The rest is for queues, buffer pools and the
-// application's regions, whose owners can't reach into another domain's cache to make room.
-bool CacheIndex::make_room(size_t bytes) {
-  const size_t share = lock_limit().value_or(SIZE_MAX) / 2;
-  if (bytes > share) return false;
-  while (count_ == RegistrationCache::kEntryLimit || bytes_ + bytes > byte_limit_ ||
-         monitor_->cached_bytes + bytes > share) {
-    if (idle_.empty()) return false;
-    remove(idle_.front());
-  }
+void CacheIndex::evict(CacheEntry& entry) {
+  const std::lock_guard lock(mutex_);
+  remove(entry);
+}
+
+uint64_t CacheIndex::idle_since() {
+  const std::lock_guard lock(mutex_);
+  return idle_.empty() ? UINT64_MAX : idle_.front().idle_since;
+}
+
+bool CacheIndex::evict_oldest() {
+  const std::lock_guard lock(mutex_);
+  if (idle_.empty()) return false;
+  remove(idle_.front());
   return true;
 }
 
@@ -77,7 +91,8 @@ void CacheIndex::remove(CacheEntry& entry) {
   entries(entry.use).erase(entries(entry.use).iterator_to(entry));
   entry.index = nullptr;
   --count_;
-  bytes_ -= bytes;
+  --set_.count_;
+  set_.bytes_ -= bytes;
   monitor_->cached_bytes -= bytes;
   if (monitor_->is_inherited()) {
     std::ignore = entry.region.release();  // Deregistering here would end the parent's region.
@@ -88,12 +103,6 @@ void CacheIndex::remove(CacheEntry& entry) {
     idle_.erase(idle_.iterator_to(entry));
     delete &entry;
   }
-}
-
-bool CacheIndex::trim() {
-  const bool any = !idle_.empty();
-  while (!idle_.empty()) remove(idle_.front());
-  return any;
 }
 
 void CacheIndex::remove_changed() {

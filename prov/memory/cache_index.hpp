@@ -17,13 +17,16 @@ struct CacheEntry : boost::intrusive::set_base_hook<>, boost::intrusive::list_ba
   Range range;
   Use use = Use::kLocalRead;
   size_t holders = 1;
+  uint64_t idle_since = 0;  ///< By the clock of the CacheSet.
   CacheIndex* index = nullptr;
   verbs::Owned<ibv_mr> region;
 };
 
-class CacheIndex : Pinned {
+/// It has a lock of its own, because other workers evict its idle entries. They leave held ones
+/// alone.
+class alignas(kCacheLine) CacheIndex : Pinned {
  public:
-  explicit CacheIndex(size_t byte_limit) : byte_limit_(byte_limit) {}
+  explicit CacheIndex(CacheSet& set) : mutex_(set.mutex_.is_needed()), set_(set) {}
   ~CacheIndex() { clear(); }
 
   /// Adds a holder to an entry that has the present pages of `range`. Null if there is none, or if
@@ -36,9 +39,14 @@ class CacheIndex : Pinned {
   /// watched and room can be made. Call it before registering, so that no change falls between the
   /// two.
   void offer(CacheEntry& entry);
-  void remove(CacheEntry& entry);
-  /// Removes the entries that nobody holds. False if there were none.
-  bool trim();
+  /// Removes an entry that the caller holds.
+  void evict(CacheEntry& entry);
+
+  // For any worker.
+  /// Of the entry that has been idle for longest, or UINT64_MAX if none is idle.
+  uint64_t idle_since();
+  /// Removes that entry. False if there was none.
+  bool evict_oldest();
 
  private:
   struct End {
@@ -50,16 +58,17 @@ class CacheIndex : Pinned {
 
   Entries& entries(Use use) { return entries_[static_cast<size_t>(use)]; }
   CacheEntry* find(Range range, Use use);
+  bool prepare_for(const CacheEntry& entry);
+  void remove(CacheEntry& entry);
   void remove_changed();
   void remove_overlapping(Range range);
   void clear() { remove_overlapping({0, UINTPTR_MAX}); }
-  bool make_room(size_t bytes);
 
+  OptionalMutex mutex_;
+  CacheSet& set_;
   Entries entries_[3];
   boost::intrusive::list<CacheEntry> idle_;  // Least recently used first.
   size_t count_ = 0;
-  size_t bytes_ = 0;
-  size_t byte_limit_;
   Monitor* monitor_ = nullptr;
   Monitor::Position position_ = 0;
 };

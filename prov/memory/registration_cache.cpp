@@ -21,7 +21,7 @@ uint32_t Registration::local_key() const { return entry_->region->lkey; }
 uint32_t Registration::remote_key() const { return entry_->region->rkey; }
 
 void Registration::evict() {
-  if (entry_ != nullptr && entry_->index != nullptr) entry_->index->remove(*entry_);
+  if (entry_ != nullptr && entry_->index != nullptr) entry_->index->evict(*entry_);
 }
 
 void Registration::revoke() {
@@ -31,10 +31,65 @@ void Registration::revoke() {
 
 void Registration::release() { CacheIndex::release(*entry_); }
 
-RegistrationCache::RegistrationCache(ibv_pd* domain, size_t byte_limit)
-    : domain_(domain), index_(std::make_unique<CacheIndex>(byte_limit)) {}
+bool CacheSet::trim() {
+  const std::lock_guard lock(mutex_);
+  bool any = false;
+  for (RegistrationCache* cache : caches_) {
+    while (cache->index_->evict_oldest()) any = true;
+  }
+  return any;
+}
 
-RegistrationCache::~RegistrationCache() = default;
+uint64_t CacheSet::hits() const {
+  uint64_t total = closed_hits_;
+  for (const RegistrationCache* cache : caches_) total += cache->hits_;
+  return total;
+}
+
+uint64_t CacheSet::misses() const {
+  uint64_t total = closed_misses_;
+  for (const RegistrationCache* cache : caches_) total += cache->misses_;
+  return total;
+}
+
+// The process's caches share half of its lock limit. The rest is for queues, buffer pools and the
+// application's regions, whose owners can't reach into another domain's caches to make room.
+bool CacheSet::admit(size_t bytes, std::atomic<size_t>& process_bytes) {
+  const size_t share = lock_limit().value_or(SIZE_MAX) / 2;
+  if (bytes > share) return false;
+  const std::lock_guard lock(mutex_);
+  while (count_ == RegistrationCache::kEntryLimit || bytes_ + bytes > byte_limit_ ||
+         process_bytes + bytes > share) {
+    CacheIndex* victim = nullptr;
+    uint64_t oldest = UINT64_MAX;
+    for (RegistrationCache* cache : caches_) {
+      const uint64_t since = cache->index_->idle_since();
+      if (since >= oldest) continue;
+      oldest = since;
+      victim = cache->index_.get();
+    }
+    if (victim == nullptr) return false;
+    victim->evict_oldest();
+  }
+  ++count_;
+  ++clock_;
+  bytes_ += bytes;
+  process_bytes += bytes;
+  return true;
+}
+
+RegistrationCache::RegistrationCache(CacheSet& set, ibv_pd* domain)
+    : set_(set), domain_(domain), index_(std::make_unique<CacheIndex>(set)) {
+  const std::lock_guard lock(set_.mutex_);
+  set_.caches_.push_back(this);
+}
+
+RegistrationCache::~RegistrationCache() {
+  const std::lock_guard lock(set_.mutex_);
+  std::erase(set_.caches_, this);
+  set_.closed_hits_ += hits_;
+  set_.closed_misses_ += misses_;
+}
 
 Result<Registration> RegistrationCache::acquire(const void* address, size_t length, Use use) {
   const Range range = Range::of(address, length);
@@ -61,7 +116,5 @@ Result<Registration> RegistrationCache::acquire(const void* address, size_t leng
   entry->region = *std::move(region);
   return registration;
 }
-
-bool RegistrationCache::trim() { return index_->trim(); }
 
 }  // namespace weft::memory

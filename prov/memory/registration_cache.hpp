@@ -1,15 +1,18 @@
 // weft's own registrations of application buffers, kept for as long as the pages stay the same.
 #pragma once
 
-#include <infiniband/verbs.h>
-
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "base/error.hpp"
+#include "base/mutex.hpp"
 #include "base/pinned.hpp"
+
+struct ibv_pd;
 
 namespace weft::memory {
 
@@ -21,6 +24,7 @@ enum class Use : uint8_t {
 
 struct CacheEntry;
 class CacheIndex;
+class RegistrationCache;
 
 /// Keeps a buffer registered. It must go before its cache does, and under the same lock.
 class Registration {
@@ -53,13 +57,49 @@ class Registration {
   CacheEntry* entry_ = nullptr;
 };
 
-/// One for each domain, used under the domain's lock.
+/// The caches of one domain, and the limits that they share. Its lock comes before theirs, and
+/// after any worker's.
+class alignas(kCacheLine) CacheSet : Pinned {
+ public:
+  /// Without `needs_lock`, its users and those of all its caches must exclude each other.
+  CacheSet(size_t byte_limit, bool needs_lock) : byte_limit_(byte_limit), mutex_(needs_lock) {}
+
+  /// Drops the entries that nobody holds, to make room under the lock limit. False if there were
+  /// none.
+  bool trim();
+
+  // Of all its caches, closed ones too. No worker may be running.
+  uint64_t hits() const;
+  uint64_t misses() const;
+
+ private:
+  friend class CacheIndex;
+  friend class RegistrationCache;
+
+  /// Counts one more entry, if evicting idle ones from any cache makes room for it.
+  bool admit(size_t bytes, std::atomic<size_t>& process_bytes);
+
+  size_t byte_limit_;
+  OptionalMutex mutex_;
+  std::vector<RegistrationCache*> caches_;
+  // These rise only under the mutex.
+  std::atomic<size_t> count_ = 0;
+  std::atomic<size_t> bytes_ = 0;
+  /// Entries admitted so far. It orders idle entries across caches, and a hit only reads it.
+  std::atomic<uint64_t> clock_ = 0;
+  uint64_t closed_hits_ = 0;
+  uint64_t closed_misses_ = 0;
+};
+
+/// One for each worker, used under the worker's lock. A hit touches no other worker's state.
 class RegistrationCache : Pinned {
  public:
-  /// Each takes one of the device's memory regions, which the application needs too.
+  /// For a whole CacheSet. Each takes one of the device's memory regions, which the application
+  /// needs too.
   static constexpr size_t kEntryLimit = 1024;
 
-  RegistrationCache(ibv_pd* domain, size_t byte_limit);
+  /// Throws std::bad_alloc.
+  RegistrationCache(CacheSet& set, ibv_pd* domain);
   ~RegistrationCache();
 
   /// Registers the buffer's present pages, or finds them registered. Never throws, and logs a
@@ -67,14 +107,16 @@ class RegistrationCache : Pinned {
   /// reach only this buffer, or one around it that was acquired for the same use.
   Result<Registration> acquire(const void* address, size_t length, Use use);
 
-  /// Drops the entries that nobody holds, to make room under the lock limit. False if there were
-  /// none.
-  bool trim();
+  /// Trims the whole set.
+  bool trim() { return set_.trim(); }
 
   uint64_t hits() const { return hits_; }
   uint64_t misses() const { return misses_; }
 
  private:
+  friend class CacheSet;
+
+  CacheSet& set_;
   ibv_pd* domain_;
   std::unique_ptr<CacheIndex> index_;
   uint64_t hits_ = 0;

@@ -5,6 +5,8 @@
 #include <cinttypes>
 #include <numeric>
 
+#include "verbs/port.hpp"
+
 namespace weft {
 namespace {
 

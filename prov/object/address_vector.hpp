@@ -18,7 +18,7 @@
 
 namespace weft {
 
-/// Hears of changes to an AV, under the domain's lock, after they are made.
+/// Hears of changes to an AV, under the control lock, after they are made.
 class AddressObserver {
  public:
   virtual void on_insert(fi_addr_t index, const Address& address) noexcept = 0;
@@ -109,7 +109,7 @@ class AddressVector final : public fid_av, public Object, Driver {
   uint32_t announced_generation_ = 0;
 };
 
-/// One call of the fi_av_insert family, under the domain's lock.
+/// One call of the fi_av_insert family, under the control lock.
 class AddressVector::Insertion : Pinned {
  public:
   /// Takes the call's arguments. `results` may be null.

@@ -13,6 +13,9 @@ struct Bindings {
   Result<> attach(Domain& domain, Driver& driver) const;
   void detach(Domain& domain, Driver& driver) const;
 
+  /// The endpoint's lock, which it shares with these CQs and counters.
+  GroupLock lock;
+
   Ref<CompletionQueue> transmit_queue;
   Ref<CompletionQueue> receive_queue;
   bool selective_transmit = false;

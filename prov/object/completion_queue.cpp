@@ -139,7 +139,7 @@ ssize_t CompletionQueue::read_from(void* entries, size_t count, fi_addr_t* sourc
   return take_or_status(entries, count, sources);
 }
 
-Result<ssize_t> CompletionQueue::read_blocking(Domain::Guard& guard, void* entries, size_t count,
+Result<ssize_t> CompletionQueue::read_blocking(GroupGuard& guard, void* entries, size_t count,
                                                fi_addr_t* sources, const void* condition,
                                                int timeout) {
   if (!wait_.allows_blocking()) return invalid("fi_cq_sread needs a CQ with a wait object");

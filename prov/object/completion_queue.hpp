@@ -29,8 +29,8 @@ struct Completion {
   fi_addr_t source = FI_ADDR_NOTAVAIL;
 };
 
-/// Used under the domain's lock, except for signal().
-class CompletionQueue : public fid_cq, public Object {
+/// Used under its lock(), except for signal().
+class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
  public:
   using Fid = fid_cq;
 
@@ -39,6 +39,7 @@ class CompletionQueue : public fid_cq, public Object {
                                                        void* context);
 
   Domain& domain() const { return *domain_; }
+  GroupLock& lock() { return drivers_.lock(); }
   DriverSet& drivers() { return drivers_; }
   const WaitObject& wait_object() const { return wait_; }
 
@@ -76,8 +77,8 @@ class CompletionQueue : public fid_cq, public Object {
   }
   ssize_t read_from(void* entries, size_t count, fi_addr_t* sources) noexcept;
   /// `sources` may be null.
-  Result<ssize_t> read_blocking(Domain::Guard& guard, void* entries, size_t count,
-                                fi_addr_t* sources, const void* condition, int timeout);
+  Result<ssize_t> read_blocking(GroupGuard& guard, void* entries, size_t count, fi_addr_t* sources,
+                                const void* condition, int timeout);
   Result<ssize_t> read_error(fi_cq_err_entry& entry, uint64_t flags);
   Result<> try_wait();
   Result<> signal();

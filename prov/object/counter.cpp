@@ -46,7 +46,7 @@ void Counter::add_errors(uint64_t errors) noexcept {
 }
 
 // It needs no wait object: MPICH and fabtests wait on counters that have none.
-Result<> Counter::wait(Domain::Guard& guard, uint64_t threshold, int timeout) {
+Result<> Counter::wait(GroupGuard& guard, uint64_t threshold, int timeout) {
   const uint64_t errors_before = known_errors_;
   const auto done = [&] { return value_ >= threshold || errors_ != errors_before; };
   const Milliseconds start = timeout > 0 ? now() : 0;

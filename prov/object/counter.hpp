@@ -12,8 +12,8 @@
 
 namespace weft {
 
-/// Used under the domain's lock.
-class Counter : public fid_cntr, public Object {
+/// Used under its lock().
+class alignas(kCacheLine) Counter : public fid_cntr, public Object {
  public:
   using Fid = fid_cntr;
 
@@ -28,6 +28,7 @@ class Counter : public fid_cntr, public Object {
   static std::shared_ptr<Counter> relay_to(const Counter& first, const Counter& second);
 
   Domain& domain() const { return *domain_; }
+  GroupLock& lock() { return drivers_.lock(); }
   DriverSet& drivers() { return drivers_; }
   const WaitObject& wait_object() const { return wait_; }
   uint64_t value() const { return value_; }
@@ -52,7 +53,7 @@ class Counter : public fid_cntr, public Object {
   uint64_t read_errors() noexcept;
   void set_errors(uint64_t errors) noexcept;
   void add_errors(uint64_t errors) noexcept;
-  Result<> wait(Domain::Guard& guard, uint64_t threshold, int timeout);
+  Result<> wait(GroupGuard& guard, uint64_t threshold, int timeout);
   Result<> try_wait();
 
  private:

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "base/error.hpp"
-#include "verbs/port.hpp"
+#include "verbs/limits.hpp"
 
 namespace weft {
 
@@ -57,7 +57,7 @@ struct AtomicPart {
   std::span<const iovec> result;  ///< Empty unless the kind has FI_READ.
 };
 
-/// Called under the domain's lock. Would-block must itself make progress. What a path lacks is
+/// Called under the endpoint's lock. Would-block must itself make progress. What a path lacks is
 /// refused by the defaults.
 ///
 /// For the calls with one buffer, abi/ first tries these inline members of the concrete class.

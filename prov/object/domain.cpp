@@ -4,6 +4,8 @@
 #include "object/event_queue.hpp"
 #include "object/exit_hook.hpp"
 #include "object/trigger_queue.hpp"
+#include "verbs/port.hpp"
+#include "verbs/resources.hpp"
 
 namespace weft {
 namespace {
@@ -25,25 +27,25 @@ Result<std::unique_ptr<Domain>> Domain::open(Fabric& fabric, const fi_info& info
     return invalid("the fi_info has no domain_attr->name; take it from fi_getinfo");
   if (attributes->auth_key_size != 0) return invalid("weft has no authorization keys");
 
-  verbs::Port port = WEFT_TRY(verbs::find_port(attributes->name));
-  auto protection = WEFT_TRY(verbs::allocate_protection_domain(port.context));
-  std::unique_ptr<Domain> domain(new Domain(fabric, info, std::move(port), std::move(protection)));
+  auto domain = std::make_unique<Domain>(fabric, info);
+  *domain->port_ = WEFT_TRY(verbs::find_port(attributes->name));
+  domain->protection_ = WEFT_TRY(verbs::allocate_protection_domain(domain->port_->context));
   domain->fid = {.fclass = FI_CLASS_DOMAIN, .context = context};
   if (attributes->data_progress == FI_PROGRESS_AUTO)
     WEFT_TRY(domain->progress_thread_.start<&Domain::run_progress>("weft-progress", *domain));
   return domain;
 }
 
-Domain::Domain(Fabric& fabric, const fi_info& info, verbs::Port port,
-               verbs::Owned<ibv_pd> protection)
-    : needs_lock_(info.domain_attr->threading != FI_THREAD_DOMAIN ||
+Domain::Domain(Fabric& fabric, const fi_info& info)
+    : fid_domain(),
+      needs_lock_(info.domain_attr->threading != FI_THREAD_DOMAIN ||
                   info.domain_attr->data_progress == FI_PROGRESS_AUTO),
+      atomic_mutexes_(needs_lock_ ? std::make_unique<AddressMutexes>() : nullptr),
       fabric_(fabric),
-      port_(std::move(port)),
-      protection_(std::move(protection)),
+      port_(std::make_unique<verbs::Port>()),
       info_(copy_of(info)),
       regions_(info),
-      cache_(protection_.get(), fabric.settings().cache_size),
+      caches_(fabric.settings().cache_size, needs_lock_),
       triggers_(std::make_unique<TriggerQueue>(drivers_)) {
   info_->handle = nullptr;
   ExitHook::add_domain(*this);

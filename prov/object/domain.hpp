@@ -1,11 +1,10 @@
-// The domain: one port's protection domain, its memory keys, and the lock over its data paths.
+// The domain: one port's protection domain, its memory keys, and the locks over its data paths.
 #pragma once
 
 #include <rdma/fi_domain.h>
 #include <unistd.h>
 
 #include <memory>
-#include <mutex>
 
 #include "base/list.hpp"
 #include "base/thread.hpp"
@@ -14,10 +13,13 @@
 #include "object/fabric.hpp"
 #include "object/owned_info.hpp"
 #include "object/region_table.hpp"
-#include "verbs/port.hpp"
-#include "verbs/resources.hpp"
+#include "verbs/owned.hpp"
 
 namespace weft {
+
+namespace verbs {
+struct Port;
+}
 
 class EventQueue;
 class ExitHook;
@@ -29,31 +31,34 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
  public:
   using Fid = fid_domain;
 
-  /// Holds the domain's lock, which covers every endpoint, CQ, counter, AV and region in it.
-  /// One lock, because a completion, a trigger or an atomic may touch any of them. Under
-  /// FI_THREAD_DOMAIN with manual progress the application serialises, and this does nothing.
+  /// Holds the control lock, which covers every endpoint, CQ, counter, AV and region in the domain.
   class Guard : Pinned {
    public:
-    explicit Guard(Domain& domain) : Guard(domain.needs_lock_ ? &domain.mutex_ : nullptr) {}
+    /// For data calls that may reach any object, as triggers do. Under FI_THREAD_DOMAIN with manual
+    /// progress the application serialises those, and this does nothing.
+    explicit Guard(Domain& domain) : Guard(domain.needs_lock_ ? &domain.control_ : nullptr) {}
     /// For control calls, which exclude each other at every threading level.
-    static Guard control(Domain& domain) { return Guard(&domain.mutex_); }
+    static Guard control(Domain& domain) { return Guard(&domain.control_); }
     ~Guard() { unlock(); }
 
     // For sleeping.
     void lock() {
-      if (mutex_ != nullptr) mutex_->lock();
+      if (control_ != nullptr) control_->lock();
     }
     void unlock() {
-      if (mutex_ != nullptr) mutex_->unlock();
+      if (control_ != nullptr) control_->unlock();
     }
 
    private:
-    explicit Guard(std::mutex* mutex) : mutex_(mutex) { lock(); }
+    explicit Guard(ControlLock* control) : control_(control) { lock(); }
 
-    std::mutex* mutex_;
+    ControlLock* control_;
   };
 
   static Result<std::unique_ptr<Domain>> open(Fabric& fabric, const fi_info& info, void* context);
+  /// A domain without a device or a progress thread. It can have CQs, counters and AVs, and regions
+  /// if its mr_mode is 0. Throws std::bad_alloc.
+  Domain(Fabric& fabric, const fi_info& info);
   ~Domain();
 
   /// fi_domain_bind.
@@ -63,11 +68,12 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   const fi_info& info() const { return *info_; }
   Fabric& fabric() const { return *fabric_; }
   const Settings& settings() const { return fabric_->settings(); }
-  const verbs::Port& port() const { return port_; }
+  const verbs::Port& port() const { return *port_; }
   ibv_pd* protection() const { return protection_.get(); }
   bool needs_lock() const { return needs_lock_; }
-  /// For the process's exit, which must not wait for a thread that holds it.
-  std::mutex& mutex() { return mutex_; }
+  ControlLock& control_lock() { return control_; }
+  /// For atomics that take the CPU more than one instruction. Null if data calls take no lock.
+  AddressMutexes* atomic_mutexes() const { return atomic_mutexes_.get(); }
   uint32_t traffic_class() const { return info_->domain_attr->tclass; }
   /// The EQ of fi_domain_bind, or null.
   EventQueue* event_queue() const { return events_.get(); }
@@ -75,7 +81,7 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   bool reports_registrations() const { return reports_registrations_; }
 
   RegionTable& regions() { return regions_; }
-  memory::RegistrationCache& cache() { return cache_; }
+  memory::CacheSet& caches() { return caches_; }
   TriggerQueue& triggers() { return *triggers_; }
 
   /// Every enabled data path. With FI_PROGRESS_AUTO a thread of the domain's drives them.
@@ -85,21 +91,21 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   pid_t process() const { return process_; }
 
  private:
-  Domain(Fabric& fabric, const fi_info& info, verbs::Port port, verbs::Owned<ibv_pd> protection);
   void run_progress();
 
   bool needs_lock_ = true;
-  std::mutex mutex_;
+  std::unique_ptr<AddressMutexes> atomic_mutexes_;
   Ref<Fabric> fabric_;
-  verbs::Port port_;
+  std::unique_ptr<verbs::Port> port_;
   verbs::Owned<ibv_pd> protection_;
   OwnedInfo info_;
   Ref<EventQueue> events_;
   bool reports_registrations_ = false;
   RegionTable regions_;
-  memory::RegistrationCache cache_;
+  memory::CacheSet caches_;
   WaitObject wait_;
-  DriverSet drivers_{wait_};
+  ControlLock control_{needs_lock_, wait_};
+  DriverSet drivers_{wait_, &control_};
   std::unique_ptr<TriggerQueue> triggers_;
   List<ExitHook, AtExit> exit_hooks_;
   pid_t process_ = getpid();

@@ -10,6 +10,7 @@ DriverSet::~DriverSet() { std::erase(root_->joined_, this); }
 Result<> DriverSet::join(DriverSet& root) {
   root.joined_.push_back(this);
   root_ = &root;
+  lock_.join(*root.control_, &wait_);
   return root.follows_ ? follow_root() : Result<>();
 }
 
@@ -43,6 +44,7 @@ void DriverSet::remove(Driver& driver) {
 
 Result<> DriverSet::follow_root() {
   if (follows_) return {};
+  root_->control_->merge_all();
   const std::vector<Member>& all = root_->members_;
   for (size_t i = 0; i < all.size(); ++i) {
     const Result<> added = add_here(*all[i].driver, all[i].turn);
@@ -56,6 +58,7 @@ Result<> DriverSet::follow_root() {
 
 Result<> DriverSet::lead_all() {
   if (follows_) return {};
+  control_->merge_all();
   for (DriverSet* set : joined_) WEFT_TRY(set->follow_root());
   follows_ = true;
   return {};
@@ -74,7 +77,7 @@ bool DriverSet::arm() noexcept {
   bool idle = true;
   for (const Member& member : members_) idle &= member.driver->arm();
   // Arming took the events that others sleep on, and our caller may not come back for the rest.
-  if (!idle) wake_all();
+  if (!idle) root_ == this ? wake_all() : lock_.wake_group();
   return idle;
 }
 

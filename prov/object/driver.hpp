@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "object/locks.hpp"
 #include "object/wait_object.hpp"
 
 namespace weft {
 
-/// A data path, as those who wait for it see it. Every call is made under the domain's lock.
+/// A data path, as those who wait for it see it. Every call is made under its group's lock, or
+/// under the control lock.
 class Driver {
  public:
   /// Does what can be done now, without blocking.
@@ -35,22 +37,27 @@ class DriverSet final : Driver, Pinned {
   /// Drivers run in this order.
   enum class Turn : uint8_t { kFirst, kDataPath, kLast };
 
-  /// A domain's set, or that of an EQ, which stays empty.
-  explicit DriverSet(WaitObject& wait) : wait_(wait) {}
+  /// Only a domain's set has `control`. That of an EQ stays empty.
+  explicit DriverSet(WaitObject& wait, ControlLock* control = nullptr)
+      : wait_(wait), control_(control) {}
   ~DriverSet();
 
   /// Makes it the set of a CQ or counter in the domain that has `root`.
   Result<> join(DriverSet& root);
+  /// The lock of that CQ or counter.
+  GroupLock& lock() { return lock_; }
 
   Result<> add(Driver& driver, Turn turn = Turn::kDataPath) noexcept;
   /// Undoes one add().
   void remove(Driver& driver);
 
-  /// From now on it drives the whole domain: for a counter that any endpoint may change.
+  /// From now on it drives the whole domain, which therefore has only one lock: for a counter that
+  /// any endpoint may change.
   Result<> follow_root();
   /// Has every set of the domain do that, later ones too.
   Result<> lead_all();
-  /// Wakes everyone who waits for anything in the domain.
+  /// Wakes everyone who waits for anything in the domain. It needs the control lock, unless the
+  /// domain has only one: a data path calls GroupLock::wake_group().
   void wake_all() noexcept;
 
   void drive() const { entry_->progress(); }
@@ -100,7 +107,9 @@ class DriverSet final : Driver, Pinned {
 
   Driver* entry_ = this;  // The only member, if there is just one: that saves a loop.
   std::vector<Member> members_;
+  GroupLock lock_;
   WaitObject& wait_;
+  ControlLock* control_;
   DriverSet* root_ = this;
   std::vector<DriverSet*> joined_;
   bool follows_ = false;  // Of a root: those that join do.

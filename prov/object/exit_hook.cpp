@@ -35,10 +35,12 @@ OpenDomains& open_domains() {
   });
 }
 
-/// With a limit, as the holder may be the thread that is exiting, from a signal handler.
+/// The wait for a lock has a limit, as the holder may be the thread that is exiting, from a signal
+/// handler.
+constexpr Milliseconds kPatience = 2000;
+
 template <typename Mutex>
 std::unique_lock<Mutex> try_to_lock(Mutex& mutex) {
-  constexpr Milliseconds kPatience = 2000;
   std::unique_lock lock(mutex, std::try_to_lock);
   for (const Milliseconds start = now(); !lock && now() - start < kPatience && !lock.try_lock();)
     wait_until_readable({}, 1);
@@ -72,15 +74,14 @@ void ExitHook::run_all() noexcept {
   for (auto next = domains.begin(); next != domains.end();) {
     Domain& domain = *next++;
     // A forked child leaves its parent's domains alone.
-    const auto lock =
-        domain.process() == getpid() ? try_to_lock(domain.mutex()) : std::unique_lock<std::mutex>();
-    if (!lock) {
+    if (domain.process() != getpid() || !domain.control_lock().try_lock_for(kPatience)) {
       unlist<AtExit>(domain);
       continue;
     }
+    const std::lock_guard lock(domain.control_lock(), std::adopt_lock);
     domain.triggers().drop([](const Trigger& /*trigger*/) { return true; });
     for (ExitHook& hook : domain.exit_hooks()) hook.release_buffers();
-    domain.cache().trim();
+    domain.caches().trim();
   }
   if (domains.empty()) return;
 

@@ -8,12 +8,12 @@
 
 namespace weft {
 
-/// A data path that is in its domain's exit_hooks(). It joins and leaves under the domain's lock.
+/// A data path that is in its domain's exit_hooks(). It joins and leaves under the control lock.
 class ExitHook : public Hook<AtExit> {
  public:
   /// Runs the hooks of every domain that the application left open.
   static void run_all() noexcept;
-  /// Whoever may destroy a hook holds this, and takes it before the domain's lock. It waits while
+  /// Whoever may destroy a hook holds this, and takes it before the control lock. It waits while
   /// run_all() delivers, whose own events may be what prompts another thread to close.
   [[nodiscard]] static std::shared_lock<std::shared_mutex> permit_closing();
 

@@ -23,6 +23,9 @@ class Fabric : public fid_fabric, public Object {
   using Fid = fid_fabric;
 
   static Result<std::unique_ptr<Fabric>> open(const fi_fabric_attr& attributes, void* context);
+  /// A fabric without an event thread, which is enough for a domain without a device.
+  Fabric(const Settings& settings, uint32_t version)
+      : fid_fabric(), settings_(settings), version_(version) {}
 
   const Settings& settings() const { return settings_; }
   verbs::EventThread& events() const { return *events_; }
@@ -31,7 +34,7 @@ class Fabric : public fid_fabric, public Object {
 
  private:
   Settings settings_;
-  uint32_t version_ = 0;
+  uint32_t version_;
   std::shared_ptr<verbs::EventThread> events_;
 };
 

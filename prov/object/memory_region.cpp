@@ -4,6 +4,7 @@
 
 #include "memory/buffer_pool.hpp"
 #include "object/event_queue.hpp"
+#include "verbs/resources.hpp"
 
 namespace weft {
 namespace {
@@ -69,7 +70,7 @@ Result<> MemoryRegion::register_with_device() {
   };
   const auto make_room = [&] {
     const auto guard = Domain::Guard::control(*domain_);
-    return domain_->cache().trim();
+    return domain_->caches().trim();
   };
 
   auto registered = attempt();

@@ -10,7 +10,7 @@
 #include "object/counter.hpp"
 #include "object/domain.hpp"
 #include "object/object.hpp"
-#include "verbs/resources.hpp"
+#include "verbs/owned.hpp"
 
 namespace weft {
 
@@ -28,9 +28,9 @@ class MemoryRegion : public fid_mr, public Object {
     MemoryRegion* base;  ///< Of a sub-region, or null.
   };
 
-  /// Takes the domain's lock itself, and not while it pins pages.
+  /// Takes the control lock itself, and not while it pins pages.
   static Result<std::unique_ptr<MemoryRegion>> open(Domain& domain, const Request& request);
-  /// The first step of fi_close, under the domain's lock: no peer's access passes the table now.
+  /// The first step of fi_close, under the control lock: no peer's access passes the table now.
   void retire() noexcept;
   void deregister() noexcept { registration_.reset(); }
 

@@ -48,8 +48,9 @@ class Trigger : public Hook<Blocked>, Pinned {
   fi_addr_t peer_;
 };
 
-/// Used under the domain's lock. It costs nothing until the first trigger. From then on every CQ
-/// and counter drives the whole domain, since work may chain through any endpoint.
+/// It costs nothing until the first trigger, which needs the control lock. From then on the domain
+/// has only one lock and every CQ and counter drives all of it, since work may chain through any
+/// endpoint. Until then it is empty, and so may be searched under any group's lock.
 class TriggerQueue final : Driver, Pinned {
  public:
   explicit TriggerQueue(DriverSet& drivers) : drivers_(drivers) {}

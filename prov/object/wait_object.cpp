@@ -100,7 +100,7 @@ void WaitObject::interrupt() noexcept {
 }
 
 void WaitObject::ring() noexcept {
-  armed_ = false;
+  __atomic_store_n(&armed_, false, __ATOMIC_RELAXED);
   const std::lock_guard lock(mutex_);
   raise_all();
 }

@@ -59,6 +59,11 @@ class WaitObject : Pinned {
     if (armed_) [[unlikely]]
       ring();
   }
+  /// For the domain's own, which is armed under the control lock but woken under any group's.
+  void wake_from_any_group() noexcept {
+    if (__atomic_load_n(&armed_, __ATOMIC_RELAXED)) [[unlikely]]
+      ring();
+  }
 
   /// The last step of fi_trywait: makes the descriptor unreadable until the next wake(). Would
   /// block, once, after an interrupt() that no blocking call has taken.

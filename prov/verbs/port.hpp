@@ -9,11 +9,9 @@
 
 #include "base/address.hpp"
 #include "base/error.hpp"
+#include "verbs/limits.hpp"
 
 namespace weft::verbs {
-
-/// The most local or remote pieces in one operation, on any path.
-inline constexpr size_t kIovLimit = 4;
 
 /// An IP address that leads to a port.
 struct PortAddress {

@@ -13,6 +13,14 @@ Result<Owned<T>> own(fi_weft_error call, T* created) {
 
 }  // namespace
 
+void Destroy::operator()(ibv_pd* domain) const { ibv_dealloc_pd(domain); }
+void Destroy::operator()(ibv_mr* region) const { ibv_dereg_mr(region); }
+void Destroy::operator()(ibv_srq* queue) const { ibv_destroy_srq(queue); }
+void Destroy::operator()(ibv_cq* queue) const { ibv_destroy_cq(queue); }
+void Destroy::operator()(ibv_qp* queue_pair) const { ibv_destroy_qp(queue_pair); }
+void Destroy::operator()(ibv_ah* handle) const { ibv_destroy_ah(handle); }
+void Destroy::operator()(ibv_comp_channel* channel) const { ibv_destroy_comp_channel(channel); }
+
 Result<Owned<ibv_pd>> allocate_protection_domain(ibv_context* context) {
   return own(FI_WEFT_E_ALLOC_PD, ibv_alloc_pd(context));
 }

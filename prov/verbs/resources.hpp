@@ -4,24 +4,11 @@
 #include <infiniband/verbs.h>
 
 #include <cstddef>
-#include <memory>
 
 #include "base/error.hpp"
+#include "verbs/owned.hpp"
 
 namespace weft::verbs {
-
-struct Destroy {
-  void operator()(ibv_pd* domain) const { ibv_dealloc_pd(domain); }
-  void operator()(ibv_mr* region) const { ibv_dereg_mr(region); }
-  void operator()(ibv_srq* queue) const { ibv_destroy_srq(queue); }
-  void operator()(ibv_cq* queue) const { ibv_destroy_cq(queue); }
-  void operator()(ibv_qp* queue_pair) const { ibv_destroy_qp(queue_pair); }
-  void operator()(ibv_ah* handle) const { ibv_destroy_ah(handle); }
-  void operator()(ibv_comp_channel* channel) const { ibv_destroy_comp_channel(channel); }
-};
-
-template <typename T>
-using Owned = std::unique_ptr<T, Destroy>;
 
 Result<Owned<ibv_pd>> allocate_protection_domain(ibv_context* context);
 

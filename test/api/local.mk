@@ -61,6 +61,12 @@ test_api_getinfo_SOURCES = test/api/getinfo_fixture.h test/api/getinfo_hints.c \
   test/api/getinfo_ports.c
 test_api_getinfo_LDADD = $(API_SUPPORT)
 
+check_PROGRAMS += test/api/own_locks
+TESTS += test/api/own_locks
+THREADED_TESTS += test/api/own_locks
+test_api_own_locks_LDADD = $(API_SUPPORT)
+test_api_own_locks_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
+
 check_PROGRAMS += test/api/traffic_class
 TESTS += test/api/traffic_class
 test_api_traffic_class_LDADD = $(API_SUPPORT)

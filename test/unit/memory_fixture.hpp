@@ -1,12 +1,17 @@
 // A protection domain and a registration cache on the first device, for the tests of prov/memory.
 #pragma once
 
+#include <infiniband/verbs.h>
+
+#include <functional>
+
 #include "memory/registration_cache.hpp"
 
 extern "C" {
 #include "../api/support.h"
 }
 
+using weft::memory::CacheSet;
 using weft::memory::Registration;
 using weft::memory::RegistrationCache;
 using weft::memory::Use;
@@ -36,9 +41,13 @@ inline ibv_pd* open_protection_domain() {
   return domain;
 }
 
-inline RegistrationCache& open_cache(size_t byte_limit = 64 * MIB) {
+inline RegistrationCache& open_cache(CacheSet& set) {
   if (!has_userfaultfd()) skip_because("needs userfaultfd");
-  return make<RegistrationCache>(open_protection_domain(), byte_limit);
+  return make<RegistrationCache>(std::ref(set), open_protection_domain());
+}
+
+inline RegistrationCache& open_cache(size_t byte_limit = 64 * MIB) {
+  return open_cache(make<CacheSet>(byte_limit, true));
 }
 
 inline Registration hold(RegistrationCache& cache, const void* buffer, size_t size = kSize,

@@ -1,6 +1,7 @@
 // What no data path does on demand: a CQ without memory, and drivers that push and block at will.
 #include <vector>
 
+#include "object/memory_region.hpp"
 #include "object/trigger_source.hpp"
 
 extern "C" {
@@ -139,6 +140,20 @@ TEST(a_lasting_lack_of_memory_shows_as_an_overrun_behind_the_entries) {
   assert_int_equal(queue.read_error(error, 0).value(), 1);
   assert_int_equal(error.err, FI_EOVERRUN);
   assert_returns(queue.read(nullptr, 0), -FI_EAGAIN);
+}
+
+TEST(a_domain_without_a_device_has_queues_counters_addresses_and_regions) {
+  fi_domain_attr attributes = {};
+  const fi_info info = {.domain_attr = &attributes};
+  auto& fabric = keep<weft::Fabric>(std::make_unique<weft::Fabric>(weft::Settings(), 0));
+  auto& domain = keep<Domain>(std::make_unique<Domain>(fabric, info));
+  assert_returns(open_queue(domain).read(nullptr, 0), -FI_EAGAIN);
+  assert_int_equal(open_counter(domain).read(), 0);
+  fi_av_attr table = {};
+  keep(weft::AddressVector::open(domain, table, nullptr));
+  std::byte bytes[8];
+  keep(weft::MemoryRegion::open(domain, {bytes, sizeof bytes, FI_REMOTE_WRITE, 7}));
+  assert_ptr_equal(domain.regions().resolve(7, 2, 6, FI_REMOTE_WRITE).value().bytes, bytes + 2);
 }
 
 TEST(a_driver_added_twice_is_driven_once_until_removed_twice) {

@@ -70,6 +70,30 @@ TEST(the_least_recently_used_entry_makes_room) {
   assert_false(hits(cache, second));
 }
 
+TEST(the_caches_of_a_set_share_its_limit_and_lose_their_oldest_entry) {
+  auto& set = make<CacheSet>(2 * kSize, true);
+  auto& one = open_cache(set);
+  auto& other = open_cache(set);
+  const char* first = cached_pages(one);
+  const char* second = cached_pages(other);
+  const char* third = cached_pages(other);
+  assert_true(hits(other, second) && hits(other, third));
+  assert_false(hits(one, first));
+  assert_int_equal(set.hits(), one.hits() + other.hits());
+  assert_int_equal(set.misses(), 4);
+}
+
+TEST(one_cache_trims_the_idle_entries_of_another_and_leaves_its_held_ones) {
+  auto& set = make<CacheSet>(64 * MIB, true);
+  auto& owner = open_cache(set);
+  const char* idle = cached_pages(owner);
+  const char* held = cached_pages(owner);
+  const Registration holder = hold(owner, held);
+  assert_true(open_cache(set).trim());
+  assert_true(hits(owner, held));
+  assert_false(hits(owner, idle));
+}
+
 TEST(entries_are_bounded_in_number) {
   auto& cache = open_cache(SIZE_MAX);
   const char* pages = map_pages(kSize);
