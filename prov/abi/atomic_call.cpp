@@ -1,12 +1,12 @@
 #include "abi/atomic_call.hpp"
 
 #include "abi/submit.hpp"
-#include "engine/limits.hpp"
+#include "protocol/limits.hpp"
 
 namespace weft::abi {
 namespace {
 
-using engine::AtomicFamily;
+using protocol::AtomicFamily;
 
 iovec in_bytes(const fi_ioc& piece, size_t size) { return {piece.addr, piece.count * size}; }
 
@@ -20,11 +20,11 @@ Result<std::span<const Piece>> convert_pieces(std::span<const Counted> pieces, s
   if (pieces.size() > kIovLimit)
     return invalid("%zu pieces are more than the limit of %zu", pieces.size(), kIovLimit);
   if (!pieces.empty() && pieces.data() == nullptr) return invalid("the array of pieces is null");
-  size_t room = engine::kAtomicLimit / size;
+  size_t room = protocol::kAtomicLimit / size;
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (pieces[i].count > room) {
       return refuse(FI_EMSGSIZE, "an atomic operation on this type has at most %zu elements",
-                    engine::kAtomicLimit / size);
+                    protocol::kAtomicLimit / size);
     }
     room -= pieces[i].count;
     storage[i] = in_bytes(pieces[i], size);
@@ -36,8 +36,9 @@ Result<std::span<const Piece>> convert_pieces(std::span<const Counted> pieces, s
 
 Result<size_t> atomic_element_size(AtomicFamily family, fi_datatype type, fi_op operation) {
   // Not logged: applications ask about every pair, and expect this answer for many.
-  if (!engine::is_valid_atomic(family, type, operation)) return fail(Error::refusal(FI_EOPNOTSUPP));
-  return engine::atomic_type_size(type);
+  if (!protocol::is_valid_atomic(family, type, operation))
+    return fail(Error::refusal(FI_EOPNOTSUPP));
+  return protocol::atomic_type_size(type);
 }
 
 Result<> AtomicCall::convert(AtomicFamily family, const fi_msg_atomic& message, uint64_t flags,

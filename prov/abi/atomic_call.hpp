@@ -4,20 +4,21 @@
 #include <array>
 
 #include "base/pinned.hpp"
-#include "engine/arithmetic.hpp"
 #include "object/data_path.hpp"
+#include "protocol/arithmetic.hpp"
 
 namespace weft::abi {
 
 /// Refuses a type or an operation that the family lacks. Otherwise returns the size of an element.
-Result<size_t> atomic_element_size(engine::AtomicFamily family, fi_datatype type, fi_op operation);
+Result<size_t> atomic_element_size(protocol::AtomicFamily family, fi_datatype type,
+                                   fi_op operation);
 
 /// `transfer` and `part` point into the object.
 class AtomicCall : Pinned {
  public:
   using Pieces = std::span<const fi_ioc>;
 
-  Result<> convert(engine::AtomicFamily family, const fi_msg_atomic& message, uint64_t flags,
+  Result<> convert(protocol::AtomicFamily family, const fi_msg_atomic& message, uint64_t flags,
                    Pieces compare, Pieces result);
 
   /// With FI_ATOMIC_READ, which has no operand, `local` is empty and `length` is the result's.

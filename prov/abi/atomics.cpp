@@ -3,13 +3,13 @@
 #include "abi/atomic_call.hpp"
 #include "abi/boundary.hpp"
 #include "abi/submit.hpp"
-#include "engine/limits.hpp"
+#include "protocol/limits.hpp"
 
 namespace weft::abi {
 namespace {
 
-using engine::AtomicFamily;
-using enum engine::AtomicFamily;
+using protocol::AtomicFamily;
+using enum protocol::AtomicFamily;
 using Pieces = AtomicCall::Pieces;
 
 ssize_t submit_atomic(fid_ep* ep, AtomicFamily family, Style style, const fi_msg_atomic& message,
@@ -138,7 +138,7 @@ int is_valid(fid_ep* ep, fi_datatype type, fi_op operation, size_t* count) noexc
     if ((handle_of(ep).endpoint->capabilities() & FI_ATOMIC) == 0)
       return refuse(FI_EOPNOTSUPP, "the endpoint was opened without FI_ATOMIC");
     const size_t size = WEFT_TRY(atomic_element_size(kFamily, type, operation));
-    if (count != nullptr) *count = engine::kAtomicLimit / size;
+    if (count != nullptr) *count = protocol::kAtomicLimit / size;
     return {};
   });
 }
@@ -165,7 +165,7 @@ int query_atomic(fid_domain* /*domain*/, fi_datatype type, fi_op operation,
     if ((flags & FI_TAGGED) != 0)
       return refuse(FI_EOPNOTSUPP, "an atomic operation can't target a tagged buffer");
     const size_t size = WEFT_TRY(atomic_element_size(family, type, operation));
-    if (attributes != nullptr) *attributes = {.count = engine::kAtomicLimit / size, .size = size};
+    if (attributes != nullptr) *attributes = {.count = protocol::kAtomicLimit / size, .size = size};
     return {};
   });
 }

@@ -10,7 +10,7 @@
 namespace weft::abi {
 namespace {
 
-using engine::AtomicFamily;
+using protocol::AtomicFamily;
 
 Result<Counter*> expect_counter(const Domain& domain, fid_cntr* handle, const char* role) {
   if (handle != nullptr && handle->fid.fclass == FI_CLASS_CNTR && !is_ours(&handle->fid))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <boost/intrusive/list.hpp>
+#include <boost/intrusive/set_hook.hpp>
 #include <utility>
 
 #include "base/pinned.hpp"
@@ -17,6 +18,10 @@ using Hook =
 template <typename T, typename Tag>
 using List = boost::intrusive::list<T, boost::intrusive::base_hook<Hook<Tag>>,
                                     boost::intrusive::constant_time_size<false>>;
+
+/// The same for a place in an ordered index.
+using SetHook =
+    boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
 
 template <typename Tag>
 bool is_listed(const Hook<Tag>& item) {

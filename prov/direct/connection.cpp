@@ -26,33 +26,31 @@ Connection::Connection(Domain& domain, ::fid& source, RejectionReader read_rejec
       thread_(domain.fabric().events()),
       source_(source),
       read_rejection_(read_rejection),
+      connection_(domain, *this),
       watch_(thread_, *this) {}
 
 Connection::~Connection() {
   const auto lock = thread_.lock();
-  enter(kEnded);  // The watch lasts a little longer.
+  id().reset();
+  connection_.end();  // The watch lasts a little longer.
   loss_reported_ = true;
-  id_.reset();
 }
 
-void Connection::adopt(verbs::CmId id, const rdma_conn_param* request) {
+void Connection::adopt(verbs::CmId adopted, const rdma_conn_param* request) {
   const auto lock = thread_.lock();
-  id_ = std::move(id);
-  id_.set_handler(this);
-  local_ = id_.local_address();
-  if (request == nullptr) return;
-  request_ = *request;
-  peer_ = id_.peer_address();
-  enter(kRequested);
+  local_ = adopted.local_address();
+  if (request != nullptr) peer_ = adopted.peer_address();
+  connection_.adopt(std::move(adopted), request);
 }
 
 Result<> Connection::bind(const Address& address) {
   const auto lock = thread_.lock();
   if (state() != kIdle || mailbox_ != nullptr)
     return refuse(FI_EOPBADSTATE, "an endpoint that is enabled or has a peer keeps its address");
-  const Result<> bound = verbs::rebind(id_, thread_, address);
-  local_ = id_ ? id_.local_address() : Address();
-  if (id_) id_.set_handler(this);
+  verbs::CmId bound_id = std::move(id());
+  const Result<> bound = verbs::rebind(bound_id, thread_, address);
+  local_ = bound_id ? bound_id.local_address() : Address();
+  if (bound_id) connection_.adopt(std::move(bound_id));
   return bound;
 }
 
@@ -72,26 +70,24 @@ Result<ibv_qp*> Connection::enable(ibv_qp_init_attr attributes, EventQueue& even
   if (state() == kEnded) return fail(cause_);
   if (!watching_) WEFT_TRY(watch_.start(domain_.port().context));
   watching_ = true;
-  WEFT_TRY(id_.create_queue_pair(domain_.protection(), attributes));
+  WEFT_TRY(id().create_queue_pair(domain_.protection(), attributes));
   events_ = &events;
   mailbox_ = &mailbox;
-  return id_.queue_pair();
+  return id().queue_pair();
 }
 
 Result<> Connection::connect(const Address& peer, Bytes data, uint32_t traffic_class) {
   const auto lock = thread_.lock();
-  if (state() == kConnected) return refuse(FI_EISCONN, "the endpoint is connected already");
+  if (state() == kEstablished) return refuse(FI_EISCONN, "the endpoint is connected already");
   if (state() != kIdle)
     return refuse(FI_EOPBADSTATE, "an endpoint makes one connection in its life");
   if (peer.family() != local_.family()) {
     return invalid("%s can't reach %s, which is of another family", local_.text().c_str(),
                    peer.text().c_str());
   }
-  WEFT_TRY(id_.set_traffic_class(traffic_class));
-  WEFT_TRY(id_.resolve_address({}, peer.in_zone_of(local_)));
+  WEFT_TRY(connection_.dial({}, peer.in_zone_of(local_), traffic_class));
   greeting_ = PrivateData(data);
   peer_ = peer;
-  enter(kConnecting);
   return {};
 }
 
@@ -100,61 +96,41 @@ Result<> Connection::accept(Bytes data) {
   if (state() == kEnded) return refuse(FI_ECONNABORTED, "%s", cause_.sentence().c_str());
   if (state() != kRequested)
     return refuse(FI_EOPBADSTATE, "the endpoint has no connection request to accept");
-  WEFT_TRY(id_.accept(domain_.port(), request_, PrivateData(data).bytes()));
-  id_.shorten_not_ready_delay();
-  enter(kAccepting);
+  return connection_.accept(PrivateData(data).bytes());
+}
+
+Result<> Connection::on_route(rc::Connection& connection) {
+  return connection.request(greeting_.bytes());
+}
+
+Result<> Connection::on_accepted(Bytes private_data) {
+  WEFT_TRY(parse_private_data(private_data));
   return {};
 }
 
-void Connection::on_cm_event(const verbs::CmEvent& event) {
-  if (state() == kEnded) return report_loss(event.error());
-  Result<> step;
-  switch (event.type) {
-    case RDMA_CM_EVENT_ADDR_RESOLVED:
-      step = id_.resolve_route();
-      break;
-    case RDMA_CM_EVENT_ROUTE_RESOLVED:
-      step = id_.connect(domain_.port(), greeting_.bytes());
-      break;
-    case RDMA_CM_EVENT_ESTABLISHED:
-      return on_established(event);
-    case RDMA_CM_EVENT_REJECTED:
-      return on_rejected(event);
-    default:
-      step = fail(event.error());
-  }
-  if (!step) end(step.error());
-}
-
-void Connection::on_established(const verbs::CmEvent& event) {
-  Bytes data;
-  if (state() == kConnecting) {
-    const Result<Bytes> parsed = parse_private_data(event.private_data);
-    if (!parsed) return end(parsed.error());
-    data = *parsed;
-    id_.shorten_not_ready_delay();
-  }
+void Connection::on_established(Bytes private_data) {
   was_connected_ = true;
-  enter(kConnected);
-  events_->post_connection(FI_CONNECTED, source_, data);
+  events_->post_connection(FI_CONNECTED, source_,
+                           parse_private_data(private_data).value_or(Bytes()));
 }
 
-void Connection::on_rejected(const verbs::CmEvent& event) {
-  if (event.error().code() != FI_WEFT_E_REJECTED) return end(event.error());
-  const Result<Bytes> data = parse_private_data(event.private_data);
-  if (data) return end(event.error(), *data);
-  end(read_rejection_(event.private_data));
+void Connection::on_failure(rc::Connection& /*connection*/, Error error, Bytes private_data) {
+  if (state() == kEnded) return report_loss(error);
+  if (error.code() != FI_WEFT_E_REJECTED) return end(error);
+  const Result<Bytes> data = parse_private_data(private_data);
+  if (data) return end(error, *data);
+  end(read_rejection_(private_data));
 }
 
 void Connection::on_device_event(const verbs::DeviceEvent& event) {
   if (state() == kEnded) return report_loss(verbs::device_error(event.type));
   if (mailbox_ == nullptr) return;
   const bool is_ours =
-      event.element == id_.queue_pair() || event.element == mailbox_->queue().get();
+      event.element == id().queue_pair() || event.element == mailbox_->queue().get();
   switch (event.type) {
     case IBV_EVENT_COMM_EST:
       // Data has overtaken the handshake's last message, which may have been lost.
-      if (is_ours && state() == kAccepting) rdma_notify(id_.get(), event.type);
+      if (is_ours && state() == kAccepting) rdma_notify(id().get(), event.type);
       return;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
@@ -180,9 +156,8 @@ void Connection::end(Error cause, Bytes rejection) {
   WEFT_LOG(is_orderly ? FI_LOG_INFO : FI_LOG_WARN, "the connection with %s ends: %s",
            peer_.text().c_str(), cause.sentence().c_str());
   cause_ = cause;
-  enter(kEnded);
+  connection_.end();
   if (mailbox_ == nullptr) return;
-  id_.disconnect();
   // The mail goes first, so that whoever has read the event finds the operations ended.
   mailbox_->send_mail();
   if (!was_connected_) return events_->post_error(source_, cause, 0, rejection);
@@ -200,8 +175,8 @@ void Connection::release() {
   const auto lock = thread_.lock();
   mailbox_ = nullptr;
   // The id of a connection stays, so that the kernel goes on telling the peer of its end.
-  if (!was_connected_) return id_.reset();
-  if (id_.queue_pair() != nullptr) rdma_destroy_qp(id_.get());
+  if (!was_connected_) return id().reset();
+  if (id().queue_pair() != nullptr) rdma_destroy_qp(id().get());
 }
 
 }  // namespace weft::direct

@@ -1,27 +1,19 @@
-// The life of a plain MSG endpoint's connection, which the event thread drives and the EQ shows.
+// A plain MSG endpoint's connection: what its calls may do in each state, and what its EQ shows.
 #pragma once
-
-#include <atomic>
 
 #include "direct/private_data.hpp"
 #include "object/domain.hpp"
 #include "object/event_queue.hpp"
+#include "transport/rc/connection.hpp"
 #include "verbs/event_thread.hpp"
 #include "verbs/path_events.hpp"
 
 namespace weft::direct {
 
 /// Its methods take the control mutex, which covers all of its state.
-class Connection final : verbs::CmHandler, verbs::DeviceHandler {
+class Connection final : rc::Connection::Owner, verbs::DeviceHandler {
  public:
-  enum class State : uint8_t {
-    kIdle,
-    kRequested,  ///< A peer waits for fi_accept.
-    kConnecting,
-    kAccepting,
-    kConnected,
-    kEnded,  ///< The queue pair, if there is one, is in the error state.
-  };
+  using State = rc::Connection::State;
 
   /// Tells from a rejection by something other than a plain MSG endpoint why it was made.
   using RejectionReader = Error (*)(Bytes private_data);
@@ -31,7 +23,7 @@ class Connection final : verbs::CmHandler, verbs::DeviceHandler {
   ~Connection();
 
   /// Takes over a passive endpoint's address, or with `request` its request.
-  void adopt(verbs::CmId id, const rdma_conn_param* request);
+  void adopt(verbs::CmId adopted, const rdma_conn_param* request);
   Result<> bind(const Address& address);
   /// Empty while unknown.
   Address local_address() const;
@@ -48,18 +40,19 @@ class Connection final : verbs::CmHandler, verbs::DeviceHandler {
   /// Destroys the queue pair and gives up a connection that was never made. No more mail is sent.
   void release();
 
-  State state() const { return state_.load(std::memory_order_acquire); }
+  State state() const { return connection_.state(); }
   /// Once it has ended.
   Error cause() const { return cause_; }
 
  private:
-  void on_cm_event(const verbs::CmEvent& event) override;
+  Result<> on_route(rc::Connection& connection) override;
+  Result<> on_accepted(Bytes private_data) override;
+  void on_established(Bytes private_data) override;
+  void on_failure(rc::Connection& connection, Error error, Bytes private_data) override;
   void on_device_event(const verbs::DeviceEvent& event) override;
-  void on_established(const verbs::CmEvent& event);
-  void on_rejected(const verbs::CmEvent& event);
   void end(Error cause, Bytes rejection);
   void report_loss(Error cause);
-  void enter(State state) { state_.store(state, std::memory_order_release); }
+  verbs::CmId& id() { return connection_.id(); }
 
   Domain& domain_;
   verbs::EventThread& thread_;
@@ -67,16 +60,14 @@ class Connection final : verbs::CmHandler, verbs::DeviceHandler {
   RejectionReader read_rejection_;
   EventQueue* events_ = nullptr;
   verbs::PathEvents* mailbox_ = nullptr;
-  std::atomic<State> state_ = State::kIdle;
   Error cause_;
   bool was_connected_ = false;
   bool watching_ = false;
   bool loss_reported_ = false;
   Address local_;
   Address peer_;
-  rdma_conn_param request_ = {};
   PrivateData greeting_;
-  verbs::CmId id_;
+  rc::Connection connection_;
   verbs::DeviceWatch watch_;
 };
 

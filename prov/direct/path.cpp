@@ -4,6 +4,7 @@
 
 #include "base/check.hpp"
 #include "base/log.hpp"
+#include "object/linger.hpp"
 #include "verbs/faults.hpp"
 
 namespace weft::direct {
@@ -11,9 +12,6 @@ namespace {
 
 /// A device flushes a queue pair within moments, or never.
 constexpr Milliseconds kFlushTime = 1000;
-/// Another thread may take the event that a closing endpoint sleeps for.
-constexpr Milliseconds kLongestSleep = 20;
-constexpr Milliseconds kWarningInterval = 10'000;
 /// After this long, a peer that takes no inject may itself be waiting for us to take its own.
 constexpr Milliseconds kStandoffTime = 1000;
 constexpr size_t kSinkSize = size_t{64} << 10;
@@ -86,11 +84,12 @@ Path::~Path() {
 
 Result<> Path::open_for_sending() {
   switch (connection_.state()) {
-    case Connection::State::kConnected:
+    case Connection::State::kEstablished:
       if (closing_) return refuse(FI_ENOTCONN, "the endpoint is shutting down");
       sends_.open(queue_pair_);
       return {};
-    case Connection::State::kConnecting:
+    case Connection::State::kResolving:
+    case Connection::State::kRequesting:
     case Connection::State::kAccepting:
       return would_block();
     case Connection::State::kEnded:
@@ -252,26 +251,15 @@ void Path::drain(Domain::Guard& guard, Milliseconds limit) {
 
 void Path::deliver_injects(Domain::Guard& guard, Milliseconds limit) {
   if (!sends_.post_marker()) return;
-  const Milliseconds start = now();
-  for (Milliseconds next_warning = kWarningInterval; arm() && sends_.holds_inject();) {
-    const Milliseconds waited = now() - start;
-    if (waited >= limit) {
-      return WEFT_WARN(
-          "%s has not taken every injected message within %s",
-          connection_.peer_address().text().c_str(),
-          limit == domain_.settings().linger ? "FI_WEFT_LINGER" : "FI_WEFT_PEER_TIMEOUT");
-    }
-    if (waited >= next_warning) {
-      WEFT_WARN("still waiting for %s to take injected messages; FI_WEFT_LINGER sets a bound",
-                connection_.peer_address().text().c_str());
-      next_warning += kWarningInterval;
-    }
+  const Address peer = connection_.peer_address();
+  const auto awaited = [&](Milliseconds waited) -> std::optional<Address> {
+    if (!sends_.holds_inject()) return std::nullopt;
     if (waited >= kStandoffTime) discard_arrivals();
-    const std::array<int, 2> wakers = descriptors();
-    guard.unlock();
-    wait_until_readable(wakers, kLongestSleep);
-    guard.lock();
-  }
+    return peer;
+  };
+  if (linger(domain_, guard, *this, limit, awaited)) return;
+  WEFT_WARN("%s has not taken every injected message within %s", peer.text().c_str(),
+            limit == domain_.settings().linger ? "FI_WEFT_LINGER" : "FI_WEFT_PEER_TIMEOUT");
 }
 
 void Path::discard_arrivals() {

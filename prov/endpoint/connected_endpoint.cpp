@@ -1,4 +1,4 @@
-// The MSG endpoint on the engine: a station with one session. The passive endpoint only introduces
+// The MSG endpoint on the engine: a context with one peer. The passive endpoint only introduces
 // the two ends. Each has a listener of its own, through which a failed link is replaced.
 #include <algorithm>
 #include <atomic>
@@ -7,16 +7,17 @@
 #include "endpoint/connection_request.hpp"
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/listening_endpoint.hpp"
+#include "transport/limits.hpp"
 
 namespace weft {
 namespace {
 
 /// fi_cm(3) has longer data cut.
-engine::Bytes what_fits(engine::Bytes data) {
-  return data.first(std::min(data.size(), engine::kConnectionDataLimit));
+rc::Bytes what_fits(rc::Bytes data) {
+  return data.first(std::min(data.size(), transport::kConnectionDataLimit));
 }
 
-class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserver {
+class ConnectedEndpoint final : public SingleEndpoint, rc::ConnectionObserver {
  public:
   ConnectedEndpoint(Domain& domain, const fi_info& info, void* context)
       : SingleEndpoint(domain, info, context) {}
@@ -32,10 +33,10 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
     }
     accepted_at_ = heritage_.id.local_address();
     peer_ = heritage_.id.peer_address().with_port(
-        WEFT_TRY(engine::parse_hello(heritage_.private_data)).port);
+        WEFT_TRY(rc::parse_hello(heritage_.private_data)).port);
     // The kernel gives a request's link-local address no zone, but wants one to bind it.
     const Address own = WEFT_TRY(meaning_of(accepted_at_));
-    return switchboard_.bind(own.with_port(0));
+    return listener_.bind(own.with_port(0));
   }
 
   Result<Address> name() override { return accepted_at_ ? accepted_at_ : SingleEndpoint::name(); }
@@ -51,27 +52,30 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
     return peer_;
   }
 
-  Result<> connect(const Address& address, engine::Bytes data) override {
+  Result<> connect(const Address& address, rc::Bytes data) override {
     if (accepted_at_)
       return refuse(FI_EOPBADSTATE, "an endpoint for a request accepts, and doesn't connect");
-    WEFT_TRY(station_->connect(address, what_fits(data)));
+    WEFT_TRY(context_->check_unconnected());
+    context_->lanes().introduce(address, what_fits(data));
     peer_ = address;
     return {};
   }
 
-  Result<> accept(engine::Bytes data) override {
+  Result<> accept(rc::Bytes data) override {
     if (!heritage_.id) return refuse(FI_EOPBADSTATE, "the endpoint has no request to accept");
-    const engine::Hello hello = WEFT_TRY(engine::parse_hello(heritage_.private_data));
-    return station_->accept(std::move(heritage_.id), heritage_.parameters, hello, what_fits(data));
+    const rc::Hello hello = WEFT_TRY(rc::parse_hello(heritage_.private_data));
+    WEFT_TRY(context_->check_unconnected());
+    return context_->lanes().accept(std::move(heritage_.id), heritage_.parameters, hello,
+                                    what_fits(data));
   }
 
   Result<> shutdown(Domain::Guard& guard) override {
-    if (station_ == nullptr || !peer_ || heritage_.id)
+    if (context_ == nullptr || !peer_ || heritage_.id)
       return refuse(FI_ENOTCONN, "the endpoint has no connection to shut down");
     leaving_ = true;
-    station_->shut_down(guard);
+    context_->shut_down(guard);
     if (shared_.receive_path() == nullptr)
-      station_->engine().inbox().remove_receives(Error(FI_WEFT_E_CANCELED));
+      context_->worker().receives().remove_receives(Error(FI_WEFT_E_CANCELED));
     announce_end();
     return {};
   }
@@ -82,22 +86,23 @@ class ConnectedEndpoint final : public SingleEndpoint, engine::ConnectionObserve
   }
 
   Result<> get_option(int name, void* value, size_t* length) const override {
-    if (name == FI_OPT_CM_DATA_SIZE) return give_size(engine::kConnectionDataLimit, value, length);
+    if (name == FI_OPT_CM_DATA_SIZE)
+      return give_size(transport::kConnectionDataLimit, value, length);
     return SingleEndpoint::get_option(name, value, length);
   }
 
  private:
   Result<Started> start() override {
     if (!bindings_.events) return refuse(FI_ENOEQ, "a MSG endpoint needs an EQ");
-    return start_station(this);
+    return start_context(this);
   }
 
-  void on_connected(engine::Bytes data) override {
+  void on_connected(rc::Bytes data) override {
     connected_ = true;
     bindings_.events->post_connection(FI_CONNECTED, fid, data);
   }
 
-  void on_refused(Error error, engine::Bytes data) override {
+  void on_refused(Error error, rc::Bytes data) override {
     if (leaving_) return;
     WEFT_LOG(error.code() == FI_WEFT_E_REJECTED ? FI_LOG_INFO : FI_LOG_WARN,
              "no connection was made: %s", error.sentence().c_str());

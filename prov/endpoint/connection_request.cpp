@@ -2,13 +2,13 @@
 
 #include "base/log.hpp"
 #include "direct/private_data.hpp"
-#include "engine/handshake.hpp"
-#include "engine/limits.hpp"
+#include "transport/limits.hpp"
+#include "transport/rc/handshake.hpp"
 
 namespace weft {
 namespace {
 
-using engine::Bytes;
+using rc::Bytes;
 
 /// A request is answered by fi_endpoint or fi_reject, and takes no call of its own.
 constinit fi_ops no_calls = {
@@ -20,8 +20,8 @@ constinit fi_ops no_calls = {
 };
 
 Result<Bytes> parse_introduction(Bytes private_data) {
-  const engine::Hello hello = WEFT_TRY(engine::parse_hello(private_data));
-  if (hello.role != engine::Role::kIntroduction) return fail(FI_WEFT_E_PROTOCOL_MISMATCH);
+  const rc::Hello hello = WEFT_TRY(rc::parse_hello(private_data));
+  if (hello.role != rc::Role::kIntroduction) return fail(FI_WEFT_E_PROTOCOL_MISMATCH);
   return hello.application_data;
 }
 
@@ -59,7 +59,7 @@ Result<Bytes> ConnectionRequest::screen() {
   if (!data) {
     WEFT_WARN("refused a connection from %s: %s", id().peer_address().text().c_str(),
               data.error().sentence().c_str());
-    (void)answer(engine::PrivateData(engine::Rejection{engine::refusal_for(data.error())}).bytes());
+    (void)answer(rc::PrivateData(rc::Rejection{rc::refusal_for(data.error())}).bytes());
   }
   return data;
 }
@@ -69,14 +69,13 @@ void ConnectionRequest::turn_away(const char* reason) {
   // The direct protocol has no way to say why.
   (void)(protocol_ == Protocol::kDirect
              ? reject({})
-             : answer(engine::PrivateData(engine::Rejection{engine::Refusal::kNotNow}).bytes()));
+             : answer(rc::PrivateData(rc::Rejection{rc::Refusal::kNotNow}).bytes()));
 }
 
 Result<> ConnectionRequest::reject(Bytes data) {
   if (protocol_ == Protocol::kDirect) return answer(direct::PrivateData(data).bytes());
-  data = data.first(std::min(data.size(), engine::kConnectionDataLimit));
-  return answer(
-      engine::PrivateData(engine::Rejection{engine::Refusal::kApplication, data}).bytes());
+  data = data.first(std::min(data.size(), transport::kConnectionDataLimit));
+  return answer(rc::PrivateData(rc::Rejection{rc::Refusal::kApplication, data}).bytes());
 }
 
 Result<> ConnectionRequest::answer(Bytes private_data) {

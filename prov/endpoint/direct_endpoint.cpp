@@ -2,13 +2,13 @@
 
 #include "direct/path.hpp"
 #include "endpoint/connection_request.hpp"
-#include "engine/handshake.hpp"
+#include "transport/rc/handshake.hpp"
 
 namespace weft {
 namespace {
 
 Error read_rejection(std::span<const std::byte> private_data) {
-  const Result<engine::Rejection> rejection = engine::parse_rejection(private_data);
+  const Result<rc::Rejection> rejection = rc::parse_rejection(private_data);
   return rejection ? rejection->error() : Error(FI_WEFT_E_PROTOCOL_MISMATCH);
 }
 

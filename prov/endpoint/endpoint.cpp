@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "base/versions.hpp"
-#include "engine/limits.hpp"
 #include "object/trigger_source.hpp"
+#include "protocol/limits.hpp"
 #include "verbs/naming.hpp"
 #include "verbs/port.hpp"
 
@@ -68,7 +68,7 @@ size_t size_limit(const fi_info& info, int name) {
   const size_t limit =
       name < kOptInjectMsgSize ? info.ep_attr->max_msg_size : info.tx_attr->inject_size;
   const bool is_atomic = name == kOptMaxAtomicSize || name == kOptInjectAtomicSize;
-  return is_atomic ? std::min(limit, engine::kAtomicLimit) : limit;
+  return is_atomic ? std::min(limit, protocol::kAtomicLimit) : limit;
 }
 
 Failure unknown_option() { return fail(Error::refusal(FI_ENOPROTOOPT)); }

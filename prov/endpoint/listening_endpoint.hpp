@@ -3,12 +3,12 @@
 
 #include <memory>
 
+#include "endpoint/rc_worker.hpp"
 #include "endpoint/shared_context.hpp"
-#include "engine/station.hpp"
 
 namespace weft {
 
-/// An endpoint whose name is the address of its switchboard.
+/// An endpoint whose name is the address of its listener.
 class ListeningEndpoint : public Endpoint {
  public:
   Result<Address> name() override;
@@ -18,25 +18,25 @@ class ListeningEndpoint : public Endpoint {
   ListeningEndpoint(Domain& domain, const fi_info& info, size_t fid_class, size_t contexts,
                     void* context);
 
-  /// Opens the station for one context, at an engine of its own if `shared` is null.
-  Result<std::unique_ptr<engine::Station>> open_station(
-      std::shared_ptr<engine::Engine> shared, uint8_t index,
-      engine::ConnectionObserver* observer = nullptr);
+  /// Opens the context with this index, in a worker of its own if `shared` is null.
+  Result<std::unique_ptr<RcContext>> open_rc_context(std::shared_ptr<RcWorker> shared,
+                                                     uint8_t index,
+                                                     rc::ConnectionObserver* observer = nullptr);
 
-  engine::Switchboard switchboard_;
+  rc::Listener listener_;
 };
 
-/// The options of an endpoint or a context that has, or is yet to have, a station.
-class StationOptions {
+/// The options of an endpoint or a context. Until it is enabled it has no RcContext.
+class ContextOptions {
  public:
   static bool has(int name) {
     return name == FI_OPT_MIN_MULTI_RECV || name == FI_WEFT_OPT_STATISTICS;
   }
 
-  Result<> get(const engine::Station* station, int name, void* value, size_t* length) const;
-  Result<> set(engine::Station* station, int name, const void* value, size_t length);
-  /// Passes on what was set before there was a station.
-  void apply(engine::Station& station) const;
+  Result<> get(const RcContext* rc_context, int name, void* value, size_t* length) const;
+  Result<> set(RcContext* rc_context, int name, const void* value, size_t length);
+  /// Passes on what was set before there was an RcContext.
+  void apply(RcContext& rc_context) const;
 
  private:
   std::optional<size_t> multi_receive_minimum_;
@@ -53,15 +53,15 @@ class SingleEndpoint : public ListeningEndpoint {
   SingleEndpoint(Domain& domain, const fi_info& info, void* context)
       : ListeningEndpoint(domain, info, FI_CLASS_EP, 1, context) {}
 
-  Result<Started> start_station(engine::ConnectionObserver* observer);
+  Result<Started> start_context(rc::ConnectionObserver* observer);
   Result<> bind_shared(::fid& context) override { return shared_.bind(*this, context); }
 
   SharedContexts shared_;
-  StationOptions options_;
-  std::unique_ptr<engine::Station> station_;
+  ContextOptions options_;
+  std::unique_ptr<RcContext> context_;
 };
 
 /// If FI_WEFT_STATS asks for it.
-void log_statistics(const engine::Station& station);
+void log_statistics(const RcContext& rc_context);
 
 }  // namespace weft

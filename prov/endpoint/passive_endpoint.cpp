@@ -6,7 +6,7 @@
 
 #include "base/log.hpp"
 #include "direct/limits.hpp"
-#include "engine/limits.hpp"
+#include "transport/limits.hpp"
 #include "verbs/naming.hpp"
 #include "verbs/port.hpp"
 #include "verbs/rebind.hpp"
@@ -164,7 +164,7 @@ Result<> PassiveEndpoint::listen() {
 }
 
 size_t PassiveEndpoint::connection_data_limit() const {
-  return protocol_ == Protocol::kEngine ? engine::kConnectionDataLimit
+  return protocol_ == Protocol::kEngine ? transport::kConnectionDataLimit
                                         : direct::kConnectionDataLimit;
 }
 

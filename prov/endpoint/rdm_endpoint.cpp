@@ -1,4 +1,4 @@
-// The RDM endpoint: a station with a session for each peer in its AV.
+// The RDM endpoint: one context, which can reach every peer in its AV.
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/listening_endpoint.hpp"
 
@@ -13,7 +13,7 @@ class RdmEndpoint final : public SingleEndpoint {
  private:
   Result<Started> start() override {
     if (!bindings_.addresses) return refuse(FI_ENOAV, "an RDM endpoint needs an AV");
-    return start_station(nullptr);
+    return start_context(nullptr);
   }
 };
 

@@ -1,4 +1,4 @@
-// The scalable endpoint: one address, and a station for each index, which the transmit and the
+// The scalable endpoint: one address, and an RcContext for each index, which the transmit and the
 // receive context of that index share.
 #include <algorithm>
 #include <cinttypes>
@@ -6,6 +6,7 @@
 
 #include "endpoint/engine_endpoints.hpp"
 #include "endpoint/listening_endpoint.hpp"
+#include "transport/limits.hpp"
 
 namespace weft {
 namespace {
@@ -24,9 +25,9 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
   struct Place {
     uint64_t open_sides = 0;
     uint64_t enabled_sides = 0;  ///< A side stays here until its close has ended.
-    bool is_closing = false;     ///< The last side is closing the station, and may sleep.
-    GroupLock lock;              ///< Both sides share it, as they do the station.
-    std::unique_ptr<engine::Station> station;
+    bool is_closing = false;     ///< The last side is closing the RcContext, and may sleep.
+    GroupLock lock;              ///< Both sides share it, as they do the RcContext.
+    std::unique_ptr<RcContext> rc_context;
   };
 
   ScalableEndpoint(Domain& domain, const fi_info& info, void* context)
@@ -38,41 +39,41 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
 
   Place& place(uint8_t index) { return places_[index]; }
 
-  Result<engine::Station*> station(uint8_t index) {
+  Result<RcContext*> rc_context(uint8_t index) {
     // A context may be enabled before its endpoint is.
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
     Place& place = places_[index];
-    station_closed_.wait(domain().control_lock(), [&] { return !place.is_closing; });
-    if (place.station == nullptr) place.station = WEFT_TRY(open_station(nullptr, index));
-    return place.station.get();
+    context_closed_.wait(domain().control_lock(), [&] { return !place.is_closing; });
+    if (place.rc_context == nullptr) place.rc_context = WEFT_TRY(open_rc_context(nullptr, index));
+    return place.rc_context.get();
   }
 
-  /// Both sides may be closing at once, each asleep in turn. The last to end closes the station.
+  /// Both sides may be closing at once, each asleep in turn. The last to end closes the RcContext.
   void close_side(Domain::Guard& guard, Place& place, uint64_t side) {
-    engine::Station& station = *place.station;
-    if (side == FI_RECV) station.engine().inbox().remove_receives({});
-    if (place.enabled_sides != side) station.close_side(guard, side);
+    RcContext& rc_context = *place.rc_context;
+    if (side == FI_RECV) rc_context.worker().receives().remove_receives({});
+    if (place.enabled_sides != side) rc_context.close_side(guard, side);
     place.enabled_sides &= ~side;
     if (place.enabled_sides != 0) return;
 
     place.is_closing = true;
-    station.close(guard);
-    log_statistics(station);
-    place.station.reset();
+    rc_context.close(guard);
+    log_statistics(rc_context);
+    place.rc_context.reset();
     place.is_closing = false;
-    station_closed_.notify_all();
+    context_closed_.notify_all();
   }
 
  private:
   Result<Started> start() override {
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
     WEFT_TRY(name());
-    WEFT_TRY(switchboard_.listen());
+    WEFT_TRY(listener_.listen());
     return Started{this};
   }
 
   std::vector<Place> places_;
-  std::condition_variable_any station_closed_;
+  std::condition_variable_any context_closed_;
 };
 
 class Context final : public Endpoint {
@@ -97,29 +98,31 @@ class Context final : public Endpoint {
   }
 
   Result<> get_option(int name, void* value, size_t* length) const override {
-    if (StationOptions::has(name)) return options_.get(place_.station.get(), name, value, length);
+    if (ContextOptions::has(name))
+      return options_.get(place_.rc_context.get(), name, value, length);
     return Endpoint::get_option(name, value, length);
   }
 
   Result<> set_option(int name, const void* value, size_t length) override {
-    if (StationOptions::has(name)) return options_.set(place_.station.get(), name, value, length);
+    if (ContextOptions::has(name))
+      return options_.set(place_.rc_context.get(), name, value, length);
     return Endpoint::set_option(name, value, length);
   }
 
  private:
   Result<Started> start() override {
-    engine::Station& station = *WEFT_TRY(scalable_->station(index_));
-    WEFT_TRY(station.attach(bindings_, side_));
-    options_.apply(station);
+    RcContext& rc_context = *WEFT_TRY(scalable_->rc_context(index_));
+    WEFT_TRY(rc_context.attach(bindings_, side_));
+    options_.apply(rc_context);
     place_.enabled_sides |= side_;
-    return Started{&station, PathKind::kEngine};
+    return Started{&rc_context, PathKind::kEngine};
   }
 
   Ref<ScalableEndpoint> scalable_;
   ScalableEndpoint::Place& place_;
   uint64_t side_;
   uint8_t index_;
-  StationOptions options_;
+  ContextOptions options_;
 };
 
 Result<std::unique_ptr<Endpoint>> ScalableEndpoint::open_context(uint64_t side, int index,
@@ -150,9 +153,9 @@ Result<std::unique_ptr<Endpoint>> ScalableEndpoint::open_context(uint64_t side, 
 
 Result<std::unique_ptr<Endpoint>> open_scalable_endpoint(Domain& domain, const fi_info& info,
                                                          void* context) {
-  if (indices_of(info) > engine::kContextLimit) {
+  if (indices_of(info) > transport::kContextLimit) {
     return invalid("a scalable endpoint has at most %zu contexts each way, and shares none",
-                   engine::kContextLimit);
+                   transport::kContextLimit);
   }
   return std::make_unique<ScalableEndpoint>(domain, info, context);
 }

@@ -7,9 +7,10 @@
 #include "base/versions.hpp"
 #include "datagram/limits.hpp"
 #include "direct/limits.hpp"
-#include "engine/handshake.hpp"
-#include "engine/limits.hpp"
 #include "object/data_path.hpp"
+#include "protocol/limits.hpp"
+#include "transport/limits.hpp"
+#include "transport/rc/handshake.hpp"
 
 namespace weft::info {
 namespace {
@@ -88,7 +89,7 @@ void offer_engine(Offer& offer, fi_ep_type type, const Request& request) {
   if (type == FI_EP_RDM) {
     offer.possible_caps |= FI_DIRECTED_RECV | FI_SOURCE | FI_SOURCE_ERR | FI_AV_USER_ID |
                            FI_SHARED_AV | FI_NAMED_RX_CTX;
-    offer.domain.max_ep_tx_ctx = wants_contexts(request) ? engine::kContextLimit : 1;
+    offer.domain.max_ep_tx_ctx = wants_contexts(request) ? transport::kContextLimit : 1;
     offer.domain.max_ep_rx_ctx = offer.domain.max_ep_tx_ctx;
   }
 
@@ -99,7 +100,7 @@ void offer_engine(Offer& offer, fi_ep_type type, const Request& request) {
   if ((request.order() & kOrderWithoutAtomics) != 0) unfit |= FI_ATOMIC;
   offer.caps = choose_caps(offer.possible_caps, request.all_caps(), unfit);
   if ((offer.caps & kOneSided) != 0 && !by_message) offer.domain.mr_mode = kMrBasicBits;
-  offer.domain.cq_data_size = engine::kCqDataSize;
+  offer.domain.cq_data_size = protocol::kCqDataSize;
 
   uint64_t order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW | kAtomicOrder;
   if ((offer.caps & FI_ATOMIC) == 0) order |= kOrderWithoutAtomics;
@@ -107,21 +108,21 @@ void offer_engine(Offer& offer, fi_ep_type type, const Request& request) {
 
   offer.tx = {.op_flags = kTransmitFlags | FI_DELIVERY_COMPLETE,
               .msg_order = order,
-              .inject_size = engine::kInjectLimit,
-              .size = engine::kQueueSize,
+              .inject_size = protocol::kInjectLimit,
+              .size = protocol::kQueueSize,
               .iov_limit = kIovLimit,
               .rma_iov_limit = kIovLimit};
   offer.rx = {.op_flags = FI_COMPLETION | FI_MULTI_RECV,
               .msg_order = order,
-              .size = engine::kQueueSize,
+              .size = protocol::kQueueSize,
               .iov_limit = kIovLimit};
   offer.ep = {.type = type,
               .protocol = FI_WEFT_PROTO_ENGINE,
-              .protocol_version = engine::kWireVersion,
-              .max_msg_size = engine::kMessageLimit,
-              .max_order_raw_size = engine::kMessageLimit,
-              .max_order_war_size = engine::kAtomicLimit,
-              .max_order_waw_size = engine::kMessageLimit};
+              .protocol_version = rc::kWireVersion,
+              .max_msg_size = protocol::kMessageLimit,
+              .max_order_raw_size = protocol::kMessageLimit,
+              .max_order_war_size = protocol::kAtomicLimit,
+              .max_order_waw_size = protocol::kMessageLimit};
 }
 
 void offer_direct(Offer& offer, const verbs::Port& port, const Request& request) {

@@ -11,9 +11,8 @@ Result<> PathEvents::open(ibv_context* context, size_t depth) {
   return {};
 }
 
-void PathEvents::send_mail() {
-  mail_.store(true, std::memory_order_release);
-  signal_.raise();
+void PathEvents::send_mail(uint8_t kinds) {
+  if (mail_.fetch_or(kinds, std::memory_order_release) == 0) signal_.raise();
 }
 
 Result<> PathEvents::arm() {

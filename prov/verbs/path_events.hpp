@@ -1,4 +1,4 @@
-// What a data path polls and sleeps on: its hardware CQ, and word from the event thread.
+// What a data path polls and sleeps on: its hardware CQ, and its mailbox from the event thread.
 #pragma once
 
 #include <array>
@@ -16,17 +16,18 @@ class PathEvents {
   const CompletionQueue& queue() const { return queue_; }
   std::array<int, 2> descriptors() const { return {queue_.descriptor(), signal_.descriptor()}; }
 
-  /// From any thread. What it wrote before is visible after take_mail().
-  void send_mail();
-  bool has_mail() const { return mail_.load(std::memory_order_relaxed); }
-  bool take_mail() { return mail_.exchange(false, std::memory_order_acquire); }
+  /// From any thread. Each bit is a kind of mail, and what the thread wrote before is visible after
+  /// take_mail().
+  void send_mail(uint8_t kinds = 1);
+  bool has_mail() const { return mail_.load(std::memory_order_relaxed) != 0; }
+  uint8_t take_mail() { return mail_.exchange(0, std::memory_order_acquire); }
 
   /// Makes the descriptors unreadable. Poll and look for mail once more afterwards.
   Result<> arm();
 
  private:
   CompletionQueue queue_;
-  std::atomic<bool> mail_ = false;
+  std::atomic<uint8_t> mail_ = 0;
   bool lost_ = false;
   Signal signal_;
 };

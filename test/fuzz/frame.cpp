@@ -1,20 +1,20 @@
 // Whatever bytes arrive on a link are refused, or make a frame that keeps the parser's promises.
-#include "engine/wire.hpp"
+#include "protocol/wire.hpp"
 #include "target.hpp"
 
 namespace {
 
-using namespace weft::engine::wire;
+using namespace weft::wire;
 
 void check_pieces(const Frame& frame, Bytes input) {
-  require(lies_within(std::as_bytes(frame.pieces), input), "the pieces are in the input");
-  require(frame.pieces.size() <= kPieceLimit, "and within their limit");
-  uint64_t left = frame.pieces_length;
-  for (const Piece& piece : frame.pieces) {
+  require(lies_within(std::as_bytes(frame.iov), input), "the pieces are in the input");
+  require(frame.iov.size() <= kRemoteIovLimit, "and within their limit");
+  uint64_t left = frame.iov_length;
+  for (const RemoteIov& piece : frame.iov) {
     require(piece.length <= left, "their lengths add up without wrapping");
     left -= piece.length;
   }
-  require(left == 0, "to pieces_length");
+  require(left == 0, "to iov_length");
 }
 
 void check_lengths(const Frame& frame) {
@@ -22,11 +22,11 @@ void check_lengths(const Frame& frame) {
     require(frame.payload.size() < frame.extent.length, "a first segment is less than the whole");
     require(frame.extent.length <= kSegmentedLimit, "which the receiver can afford");
   }
-  if (frame.type() == Type::kOffer && !frame.pieces.empty()) {
-    require(frame.pieces_length == frame.extent.length, "an offer's pieces are the whole message");
+  if (frame.type() == Type::kRts && !frame.iov.empty()) {
+    require(frame.iov_length == frame.extent.length, "an offer's pieces are the whole message");
   }
   if (frame.type() == Type::kWrite) {
-    require(frame.pieces.size() == 1 && frame.payload.size() <= frame.pieces_length,
+    require(frame.iov.size() == 1 && frame.payload.size() <= frame.iov_length,
             "a write fits its one piece");
   }
 }

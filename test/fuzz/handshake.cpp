@@ -1,15 +1,17 @@
 // Whatever private data a stranger sends is refused, or is safe to use and to send on.
-#include "engine/handshake.hpp"
+#include "transport/rc/handshake.hpp"
 
 #include <algorithm>
 #include <tuple>
 
-#include "engine/limits.hpp"
 #include "target.hpp"
+#include "transport/limits.hpp"
 
 namespace {
 
-using namespace weft::engine;
+using namespace weft::rc;
+using weft::transport::kConnectionDataLimit;
+using weft::transport::kContextLimit;
 
 auto fields(const Hello& hello) {
   return std::tie(hello.role, hello.rma_by_message, hello.source_context, hello.target_context,

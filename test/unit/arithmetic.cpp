@@ -1,5 +1,5 @@
 // Every atomic operation on every type, against the formulas of fi_atomic(3).
-#include "engine/arithmetic.hpp"
+#include "protocol/arithmetic.hpp"
 
 #include <sys/mman.h>
 
@@ -13,7 +13,7 @@ extern "C" {
 
 namespace {
 
-using namespace weft::engine;
+using namespace weft::protocol;
 using enum AtomicFamily;
 
 constexpr unsigned kDifference = 19;  // FI_DIFF in libfabric 2.

@@ -12,8 +12,8 @@ test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read
 
 check_PROGRAMS += test/unit/wire
 TESTS += test/unit/wire
-test_unit_wire_SOURCES = test/unit/wire.cpp prov/engine/arithmetic.cpp prov/engine/handshake.cpp \
-  prov/engine/wire.cpp prov/base/error.cpp prov/base/log.cpp
+test_unit_wire_SOURCES = test/unit/wire.cpp prov/protocol/arithmetic.cpp prov/transport/rc/handshake.cpp \
+  prov/protocol/wire.cpp prov/base/error.cpp prov/base/log.cpp
 test_unit_wire_LDADD = $(CMOCKA_LIBS) $(FABRIC_LIBS)
 test_unit_wire_LDFLAGS = $(TEST_LDFLAGS)
 check_PROGRAMS += test/unit/matcher
@@ -30,3 +30,8 @@ TESTS += test/unit/base
 test_unit_base_SOURCES = test/unit/faults.cpp test/unit/resolve.cpp test/unit/settings.cpp \
   test/unit/topology.cpp
 test_unit_base_LDADD = prov/libweft.la $(API_SUPPORT)
+check_PROGRAMS += test/unit/protocol
+TESTS += test/unit/protocol
+test_unit_protocol_SOURCES = test/unit/lane_probe.hpp test/unit/lane_promises.cpp \
+  test/unit/memory_lane.cpp test/unit/memory_lane.hpp test/unit/protocol.cpp
+test_unit_protocol_LDADD = prov/libweft.la $(API_SUPPORT)

@@ -1,5 +1,5 @@
 // The matcher against two plain lists that are searched from the front.
-#include "engine/matcher.hpp"
+#include "protocol/tag_matcher.hpp"
 
 #include <algorithm>
 #include <list>
@@ -10,7 +10,7 @@ extern "C" {
 
 namespace {
 
-using namespace weft::engine;
+using namespace weft::protocol;
 
 /// Few values make matches and shared buckets common. Many make the tables grow.
 struct Mix {
@@ -108,7 +108,7 @@ class Model {
 
   uint64_t seed_;
   Mix mix_;
-  Matcher matcher_;
+  TagMatcher matcher_;
   std::list<Pattern> receives_;
   std::list<Label> messages_;
   size_t matches_ = 0;

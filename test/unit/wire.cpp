@@ -1,6 +1,6 @@
 // The bytes of docs/protocol.md, spelt out, so that they stay the same on every processor and in
 // every release of one wire version. It links only the code that reads and writes them.
-#include "engine/wire.hpp"
+#include "protocol/wire.hpp"
 
 #include <csetjmp>
 #include <cstdarg>
@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/arithmetic.hpp"
-#include "engine/handshake.hpp"
+#include "protocol/arithmetic.hpp"
+#include "transport/rc/handshake.hpp"
 
 extern "C" {
 #include <cmocka.h>
@@ -17,7 +17,9 @@ extern "C" {
 
 namespace {
 
-using namespace weft::engine;
+using namespace weft::protocol;
+using namespace weft::rc;
+namespace wire = weft::wire;
 using wire::Type;
 using Golden = std::vector<std::byte>;
 
@@ -154,8 +156,8 @@ void every_type_has_its_number_and_its_body(void** /*state*/) {
       {Type::kMessage, "61", 0, 1},
       {Type::kFirst, extent + "61", 0, 1},
       {Type::kSegment, "61", 0, 1},
-      {Type::kOffer, extent + pieces(2), 2},
-      {Type::kPull, extent},
+      {Type::kRts, extent + pieces(2), 2},
+      {Type::kCts, extent},
       {Type::kWithdraw},
       {Type::kWrite, pieces(1) + "61", 1, 1},
       {Type::kRead, pieces(4), 4},
@@ -174,7 +176,7 @@ void every_type_has_its_number_and_its_body(void** /*state*/) {
     const wire::Frame frame = wire::parse(bytes).value();
     assert_true(frame.type() == type);
     assert_int_equal(wire::is_counted(type), number <= 13);
-    assert_int_equal(frame.pieces.size(), piece_count);
+    assert_int_equal(frame.iov.size(), piece_count);
     assert_int_equal(frame.payload.size(), payload);
     if (payload == 0) {
       assert_int_equal(refusal(wire::parse(frame_of(number, body + "61"))), FI_WEFT_E_MALFORMED);
@@ -188,9 +190,9 @@ void the_fields_of_bodies_have_their_places(void** /*state*/) {
   const wire::Frame offer = wire::parse(offer_bytes).value();
   assert_int_equal(offer.extent.length, 0x206);
   assert_int_equal(offer.extent.handle, 0xd1d2d3d4d5d6d7d8);
-  assert_int_equal(offer.pieces[1].address, 0xa1a2a3a4a5a6a7a8);
-  assert_int_equal(offer.pieces[1].length, 0x103);
-  assert_int_equal(offer.pieces[1].key, 0xb1b2b3b4b5b6b7b8);
+  assert_int_equal(offer.iov[1].address, 0xa1a2a3a4a5a6a7a8);
+  assert_int_equal(offer.iov[1].length, 0x103);
+  assert_int_equal(offer.iov[1].key, 0xb1b2b3b4b5b6b7b8);
 
   const wire::Atomic atomic = wire::parse(frame_of(8, "02 07 0c 00 ffffffff")).value().atomic;
   assert_int_equal(atomic.family, std::to_underlying(AtomicFamily::kCompare));

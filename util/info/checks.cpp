@@ -15,6 +15,7 @@
 #include "base/userfault.hpp"
 #include "info/getinfo.hpp"
 #include "inventory.hpp"
+#include "transport/rc/interface.hpp"
 #include "verbs/naming.hpp"
 
 namespace weft::tool {
@@ -25,9 +26,6 @@ using std::string;
 using verbs::Port;
 
 constexpr uint32_t kApiVersion = FI_VERSION(1, 17);
-// Under a low lock limit the engine shrinks to two buffers each way, each with room for headers.
-constexpr size_t kFewestBuffers = 4;
-constexpr size_t kFrameOverhead = 64;
 
 /// The last components of the paths that match.
 std::vector<string> names_matching(const char* pattern) {
@@ -163,10 +161,8 @@ void check_ports(std::span<const Port> ports, const Settings& settings, Findings
 Finding judge_lock_limit(const Settings& settings) {
   const std::optional<size_t> limit = lock_limit();
   if (!limit) return {"lock_limit", kOk, "locked memory is unlimited"};
-  const size_t frame = settings.buffer_size + kFrameOverhead;
-  const size_t least = kFewestBuffers * frame;
-  const size_t send_buffers = std::max<size_t>(settings.receive_queue / 2, 2);
-  const size_t wanted = (settings.receive_queue + send_buffers) * frame;
+  const size_t least = rc::Interface::pinned_for(settings, rc::Interface::kFewestReceives);
+  const size_t wanted = rc::Interface::pinned_for(settings, settings.receive_queue);
   const string text = "locked memory is limited to " + std::to_string(*limit >> 10) + " KiB";
   const string mend =
       "Run `ulimit -l unlimited`. To allow that, put `* - memlock unlimited` in "

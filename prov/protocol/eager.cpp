@@ -1,0 +1,160 @@
+// Eager messages, whose payload the sender pushes: in one frame, or as a first frame and segments.
+// Every send starts here, and turns to rendezvous.cpp if it is too long.
+#include "protocol/eager.hpp"
+
+#include "base/log.hpp"
+
+namespace weft::protocol {
+
+using wire::Type;
+
+// ---- Sending
+
+Result<> EndpointContext::send(const Transfer& transfer) {
+  Peer& peer = *WEFT_TRY(peer_for(transfer));
+  const bool may_be_limited =
+      peer.throttle() == wire::Throttle::kMessages || peer.unsent_bytes() != 0;
+  if (may_be_limited && is_over_limit(peer, transfer.length)) [[unlikely]]
+    return retry_later();
+  auto& send = begin<SendRequest>(peer, transfer);
+  send.stage = SendRequest::Stage::kNew;
+  send.tag = transfer.tag;
+  send.cancel_deadline = 0;
+  return issue(send);
+}
+
+/// Whether a new message must be refused for now, because too many wait for a receive.
+bool EndpointContext::is_over_limit(const Peer& peer, size_t length) {
+  const size_t limit = worker_->settings().unsent_limit;
+  const bool is_halted = peer.throttle() == wire::Throttle::kMessages;
+  const bool is_over = is_halted || (peer.needs_rendezvous(length) && unsent_bytes_ > limit &&
+                                     peer.unsent_bytes() > limit / kPeerShare);
+  if (is_over && !std::exchange(is_halted ? has_warned_of_halt_ : has_warned_of_unsent_, true)) {
+    WEFT_WARN("sends to %s are refused until it posts receives: %s", peer.address().text().c_str(),
+              is_halted ? "it has reached its FI_WEFT_UNMATCHED_MESSAGES"
+                        : "those that wait for one have reached FI_WEFT_UNSENT_LIMIT");
+  }
+  return is_over;
+}
+
+bool SendRequest::advance() {
+  if (stage == Stage::kNew) return peer->needs_rendezvous(length) ? send_rts() : send_eagerly();
+  return stage == Stage::kEager ? send_eagerly() : stream();
+}
+
+bool SendRequest::send_eagerly() {
+  if (stage == Stage::kNew) {
+    const transport::Lane::Terms& terms = peer->lane().terms();
+    const wire::Extent extent = {.length = length};
+    const size_t whole = sizeof(wire::Header) + length;
+    if (!(whole <= terms.fragment_size
+              ? send_payload(header(Type::kMessage), {})
+              : send_payload(header(Type::kFirst), wire::bytes_of(extent))))
+      return false;
+    enter(Stage::kEager);
+    fi_weft_statistics& statistics = peer->context().statistics();
+    count(whole <= terms.inline_size ? statistics.sent_inline : statistics.sent_buffered, length);
+  }
+  while (offset < length) {
+    if (!send_payload({wire::control(Type::kSegment)}, {})) return false;
+  }
+  return true;
+}
+
+wire::Header SendRequest::header(Type type, uint32_t more_flags) const {
+  return {wire::control(type, wire::flags_of(flags) | more_flags), data, tag};
+}
+
+/// Sends a frame with as much of the payload as fits. The last completes at the application's
+/// level.
+bool SendRequest::send_payload(wire::Header header, wire::Bytes body) {
+  transport::Lane& lane = peer->lane();
+  const size_t part =
+      std::min<uint64_t>(length - offset, lane.terms().fragment_size - sizeof header - body.size());
+  const bool is_last = offset + part == length;
+  Delivery delivery = {.must_drain = true, .is_reply = stage == Stage::kStreaming};
+  if (is_reported()) {
+    delivery.tracker = this;
+    delivery.level = transport::level_for(flags);
+    if (!is_last) delivery.level = std::min(delivery.level, Level::kArrived);
+    delivery.must_drain = must_drain;
+    delivery.is_awaited = is_last && delivery.level == Level::kArrived;
+  }
+  if (is_last) delivery.flags_if_lost = static_cast<uint32_t>(report.flags);
+  if (delivery.level == Level::kCounted) header.control |= wire::kWantsAck;
+  if (!lane.send({header, body, &local, offset, part}, delivery)) return false;
+  offset += part;
+  return true;
+}
+
+void SendRequest::finish() {
+  if (stage == Stage::kOffered) enter(Stage::kEager);
+  pins_.release();
+  peer->detach(*this, error);
+  peer->worker().requests().give(*this);
+}
+
+// ---- Receiving
+
+void on_message(Peer& peer, const wire::Frame& frame) {
+  ReceiveQueue& receives = peer.worker().receives();
+  const Envelope envelope = Envelope::of(frame.header, frame.payload.size());
+  if (Receive* receive = receives.find_receive(peer, envelope)) {
+    Match match;
+    receives.consume(*receive, envelope, match);
+    match.local.scatter(0, frame.payload);
+    return receives.finish(peer, match, {});
+  }
+  Unexpected& message = receives.store(peer, envelope, Unexpected::Form::kWhole, envelope.length);
+  transport::copy_bytes(message.stored().data(), frame.payload.data(), frame.payload.size());
+}
+
+Result<> on_first(Peer& peer, const wire::Frame& frame) {
+  Peer::Reassembly& reassembly = peer.reassembly();
+  if (reassembly.request != nullptr || reassembly.stored != nullptr)
+    return fail(FI_WEFT_E_MALFORMED);
+  ReceiveQueue& receives = peer.worker().receives();
+  const Envelope envelope = Envelope::of(frame.header, frame.extent.length);
+  reassembly = {.length = envelope.length};
+  if (Receive* receive = receives.find_receive(peer, envelope)) {
+    auto& request = peer.begin<ReceiveRequest>();
+    receives.consume(*receive, envelope, request.match);
+    redirect_segments(request, {});
+  } else {
+    reassembly.stored =
+        &receives.store(peer, envelope, Unexpected::Form::kPartial, envelope.length);
+  }
+  return on_segment(peer, frame.payload);
+}
+
+Result<> on_segment(Peer& peer, wire::Bytes payload) {
+  auto& [request, stored, length, offset] = peer.reassembly();
+  if ((request == nullptr && stored == nullptr) || payload.size() > length - offset)
+    return fail(FI_WEFT_E_MALFORMED);
+  if (request != nullptr) {
+    request->match.local.scatter(offset, payload);
+  } else {
+    transport::copy_bytes(stored->stored().data() + offset, payload.data(), payload.size());
+  }
+  offset += payload.size();
+  if (offset < length) return {};
+
+  if (request != nullptr) {
+    Peer::release(*std::exchange(request, nullptr));
+  } else {
+    std::exchange(stored, nullptr)->form = Unexpected::Form::kWhole;
+  }
+  return {};
+}
+
+void redirect_segments(ReceiveRequest& request, wire::Bytes stored) {
+  Peer::Reassembly& reassembly = request.peer->reassembly();
+  request.stage = ReceiveRequest::Stage::kSegments;
+  request.match.local.scatter(0, stored.first(reassembly.offset));
+  ++request.holds;
+  reassembly.request = &request;
+  reassembly.stored = nullptr;
+  request.peer->lane().want_tick();
+}
+
+}  // namespace weft::protocol

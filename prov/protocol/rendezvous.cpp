@@ -1,0 +1,165 @@
+// Rendezvous. The sender's RTS names its buffer, and the payload stays there until a receive has
+// matched. The receiver then gets it and sends a FIN. If the sender has no keys, the receiver sends
+// a CTS instead, and the sender streams the payload in data frames.
+#include "protocol/endpoint_context.hpp"
+
+namespace weft::protocol {
+
+using wire::Type;
+
+// ---- The sender
+
+void SendRequest::enter(Stage next_stage) {
+  if (stage == Stage::kOffered) peer->charge(-static_cast<ptrdiff_t>(charge_));
+  if (next_stage == Stage::kOffered) {
+    charge_ = sizeof *this + ((flags & FI_INJECT) != 0 ? length : 0);
+    peer->charge(static_cast<ptrdiff_t>(charge_));
+  }
+  stage = next_stage;
+  note_start();
+}
+
+bool SendRequest::send_rts() {
+  // What fits a frame isn't worth registering, and an injected payload is about to be copied.
+  if (length > peer->lane().terms().largest_frame)
+    pins_.pin(peer->worker().interface(), local, memory::Use::kRemoteRead);
+  const wire::Body<wire::Extent> body({length, handle},
+                                      local.all().first(local.has_keys ? local.all().size() : 0));
+  // A throttled sender may offer millions, and the lane shouldn't keep a frame for each.
+  const uint32_t wants_ack = peer->throttle() != wire::Throttle::kOff ? wire::kWantsAck : 0;
+  if (!peer->lane().send({header(Type::kRts, wants_ack), body.bytes()}, until_answered()))
+    return false;
+  enter(Stage::kOffered);
+  peer->await(*this);
+  count(peer->context().statistics().sent_rendezvous, length);
+  return true;
+}
+
+/// The FIN.
+Result<> SendRequest::on_answer(const wire::Frame& frame) {
+  if (!frame.payload.empty()) return fail(FI_WEFT_E_MALFORMED);
+  if (frame.type() != Type::kResult) return {};
+  error = error_of_status(frame.header.data);
+  if (error.code() == FI_WEFT_E_WITHDRAWN) error = Error(FI_WEFT_E_CANCELED);  // As we had asked.
+  peer->stop_awaiting(*this);
+  return {};
+}
+
+Result<> SendRequest::on_cts(const wire::Extent& extent) {
+  if (extent.length > length) return fail(FI_WEFT_E_MALFORMED);
+  cancel_deadline = 0;  // It has been matched.
+  length = extent.length;
+  peer_handle_ = extent.handle;
+  enter(Stage::kStreaming);
+  peer->reply(*this);
+  peer->stop_awaiting(*this);
+  return {};
+}
+
+/// Sends what follows the RTS: the payload, or else the news that it was given up.
+bool SendRequest::stream() {
+  transport::Lane& lane = peer->lane();
+  if (stage == Stage::kWithdrawing) {
+    return lane.send({{wire::control(Type::kWithdraw, wire::kWantsAck),
+                       std::to_underlying(wire::Withdrawal::kDone), handle}},
+                     {.is_reply = true});
+  }
+  if (stage == Stage::kBreakingOff) {
+    return lane.send({{wire::control(Type::kResult), FI_WEFT_E_WITHDRAWN, peer_handle_}},
+                     {.is_reply = true});
+  }
+  for (bool is_last = false; !is_last;) {
+    is_last = sizeof(wire::Header) + length - offset <= lane.terms().fragment_size;
+    if (!send_payload({wire::control(is_last ? Type::kResult : Type::kData), 0, peer_handle_}, {}))
+      return false;
+  }
+  return true;
+}
+
+// ---- The receiver
+
+void on_rts(Peer& peer, const wire::Frame& frame) {
+  ReceiveQueue& receives = peer.worker().receives();
+  const Envelope envelope = Envelope::of(frame.header, frame.extent.length);
+  const uint64_t handle = frame.extent.handle;
+  if (Receive* receive = receives.find_receive(peer, envelope)) {
+    auto& request = peer.begin<ReceiveRequest>();
+    receives.consume(*receive, envelope, request.match);
+    return request.fetch(handle, frame.iov);
+  }
+  const wire::Bytes iov = std::as_bytes(frame.iov);
+  std::byte* stored =
+      receives.store(peer, envelope, Unexpected::Form::kRts, sizeof handle + iov.size())
+          .stored()
+          .data();
+  std::memcpy(stored, &handle, sizeof handle);
+  transport::copy_bytes(stored + sizeof handle, iov.data(), iov.size());
+}
+
+void ReceiveRequest::fetch(uint64_t sender_handle, std::span<const wire::RemoteIov> iov) {
+  peer_handle_ = sender_handle;
+  remote_.assign_remote(iov);
+  remote_.truncate(match.length);
+  const bool is_readable = !iov.empty() && has_keys_for(peer->lane(), remote_);
+  enter(is_readable ? Stage::kReading : Stage::kAsking);
+}
+
+/// Each stage but the first begins with something to send.
+void ReceiveRequest::enter(Stage next_stage) {
+  stage = next_stage;
+  offset = 0;
+  must_drain = stage == Stage::kFin && peer->state() == Peer::State::kOpen;
+  peer->reply(*this);
+}
+
+bool ReceiveRequest::advance() {
+  transport::Lane& lane = peer->lane();
+  if (stage == Stage::kFin) {
+    return lane.send({{wire::control(Type::kResult), error.code(), peer_handle_}},
+                     {.must_drain = must_drain, .is_reply = true});
+  }
+  if (stage == Stage::kAsking) {
+    const wire::Extent extent = {match.length, handle};
+    if (!lane.send({{wire::control(Type::kCts), 0, peer_handle_}, wire::bytes_of(extent)},
+                   {.is_reply = true}))
+      return false;
+    peer->await(*this);
+    return true;
+  }
+  if (offset == 0 && match.length > lane.terms().copy_size)
+    pins_.pin(peer->worker().interface(), match.local, memory::Use::kLocalWrite);
+  const Delivery delivery = {
+      .tracker = this, .level = Level::kArrived, .is_reply = true, .is_awaited = true};
+  do {
+    if (!lane.get(match.local, remote_, offset, delivery)) return false;
+  } while (offset < match.length);
+  return true;
+}
+
+Result<> ReceiveRequest::on_answer(const wire::Frame& frame) {
+  return take_answer(frame, match.local, match.length);
+}
+
+void ReceiveRequest::finish() {
+  pins_.release();
+  const bool has_read = stage == Stage::kReading && !peer->lane().ending();
+  if (has_read && error.code() == FI_WEFT_E_REMOTE_ACCESS) {
+    // Canceling another message took a key that this one shared. If it was this one that was
+    // canceled, the sender ignores the CTS, and its withdrawal is on the way.
+    error = {};
+    return enter(Stage::kAsking);
+  }
+  if (stage != Stage::kFin) peer->worker().receives().finish(*peer, match, error);
+  if (has_read) return enter(Stage::kFin);
+  peer->worker().requests().give(*this);
+}
+
+void ReceiveRequest::release_buffer() {
+  if (stage == Stage::kFin) return;
+  // What still arrives for it is dropped, and a get that the device holds for it fails.
+  match.local.clear();
+  pins_.revoke();
+  peer->abort(*this, Error(FI_WEFT_E_PEER_CLOSED));
+}
+
+}  // namespace weft::protocol

@@ -1,0 +1,71 @@
+#include "protocol/request.hpp"
+
+#include "protocol/peer.hpp"
+
+namespace weft::protocol {
+
+Error error_of_status(uint32_t status) {
+  if (status == FI_WEFT_OK) return {};
+  const bool is_known = status == FI_WEFT_E_REMOTE_ACCESS || status == FI_WEFT_E_PEER_UNSUPPORTED ||
+                        status == FI_WEFT_E_PEER_CLOSED || status == FI_WEFT_E_WITHDRAWN;
+  return Error(is_known ? static_cast<fi_weft_error>(status) : FI_WEFT_E_REMOTE_OPERATION);
+}
+
+Result<> Request::take_answer(const wire::Frame& frame, const Iov& local, uint64_t length) {
+  const Error status = error_of_status(frame.header.data);
+  const bool is_last = frame.type() == wire::Type::kResult;
+  const uint64_t missing = length - offset;
+  if (frame.payload.size() > missing || (is_last && !status && frame.payload.size() < missing))
+    return fail(FI_WEFT_E_MALFORMED);
+  if (!frame.payload.empty()) local.scatter(offset, frame.payload);
+  offset += frame.payload.size();
+  if (!is_last) return {};
+  error = status;
+  peer->stop_awaiting(*this);
+  return {};
+}
+
+void Pins::pin(transport::Interface& interface, Iov& iov, memory::Use use) {
+  if (iov.has_keys) return;
+  auto registration = registrations_.begin();
+  for (Iov::Entry& entry : iov.all()) {
+    Result<memory::Registration> pinned = interface.pin(entry.bytes(), entry.length, use);
+    if (!pinned) return release();
+    entry.key = use == memory::Use::kRemoteRead ? pinned->remote_key() : pinned->local_key();
+    *registration++ = std::move(*pinned);
+  }
+  iov.has_keys = true;
+}
+
+void Pins::revoke() {
+  for (memory::Registration& registration : registrations_) registration.revoke();
+  release();
+}
+
+void Operation::keep_copy() {
+  copy.resize(length);
+  local.gather(0, copy);
+  local.assign(copy.data(), copy.size());
+}
+
+bool Reply::advance() {
+  if (is_read) return answer_read();
+  return peer->lane().send({header, payload}, {.must_drain = must_drain, .is_reply = true});
+}
+
+void Reply::finish() { peer->worker().requests().give(*this); }
+
+void Requests::add(std::unique_ptr<Request> request) {
+  request->handle = all_.size();
+  Request& added = *all_.emplace_back(std::move(request));
+  free_[std::to_underlying(added.kind)] = &added;
+}
+
+Request* Requests::find_awaiting(uint64_t handle, const Peer& peer) const {
+  if (handle % kReuse >= all_.size()) return nullptr;
+  Request& request = *all_[handle % kReuse];
+  return request.handle == handle && request.is_awaiting && request.peer == &peer ? &request
+                                                                                  : nullptr;
+}
+
+}  // namespace weft::protocol

@@ -1,0 +1,333 @@
+// Requests: whatever takes more than one inline frame, or has to wait. Each type's methods are in
+// the file of its protocol.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "base/clock.hpp"
+#include "protocol/wire.hpp"
+#include "transport/lane.hpp"
+
+namespace weft::protocol {
+
+using transport::Delivery;
+using transport::Iov;
+using transport::Level;
+
+static_assert(kIovLimit == wire::kRemoteIovLimit);
+
+class Peer;
+struct Receive;
+struct Queued;
+struct OfPeer;
+
+/// It ends when nothing holds it. A place in one of its peer's queues holds it, as does an answer
+/// that it awaits, and each frame, put or get that the lane tracks for it.
+class Request : public transport::Tracker, public Hook<Queued>, public Hook<OfPeer>, Pinned {
+ public:
+  /// Those up to kAtomic are Operations.
+  enum class Kind : uint8_t { kSend, kRma, kAtomic, kReceive, kReply, kCount };
+
+  virtual ~Request() = default;
+
+  /// Gives the lane all that it has to send. False if the lane ran out of room first.
+  virtual bool advance() = 0;
+  /// Reports it and gives it back, unless it has a further stage. Called when nothing holds it.
+  virtual void finish() = 0;
+  /// A data or result frame with its handle, while it awaits one.
+  virtual Result<> on_answer(const wire::Frame& frame) = 0;
+  /// The process is exiting, so the application's buffer must not be touched again.
+  virtual void release_buffer() = 0;
+
+  /// Null if it is of another type.
+  template <typename T>
+  T* as() {
+    return kind == T::kKind ? static_cast<T*>(this) : nullptr;
+  }
+
+  const Kind kind;
+  bool must_drain = false;  ///< Closing must deliver it, as nothing would tell of its loss.
+  bool is_awaiting = false;
+  Peer* peer = nullptr;
+  uint64_t handle = 0;      ///< What the peer calls it by. Never reused.
+  uint64_t offset = 0;      ///< Bytes given to the lane, or received in frames.
+  Request* next = nullptr;  ///< The pool's.
+
+ protected:
+  explicit Request(Kind its_kind) : Tracker(), kind(its_kind) {}
+
+  /// Takes an answer's payload into `local`, of which `length` bytes are expected in all.
+  Result<> take_answer(const wire::Frame& frame, const Iov& local, uint64_t length);
+};
+
+/// The registrations that give an Iov its keys.
+class Pins {
+ public:
+  /// Does nothing if `iov` has its keys. If it fails, the data goes through the lane's buffers.
+  void pin(transport::Interface& interface, Iov& iov, memory::Use use);
+  void release() {
+    if (registrations_.front()) registrations_ = {};
+  }
+  /// No request can use the keys after this, whoever else holds them.
+  void revoke();
+
+ private:
+  std::array<memory::Registration, kIovLimit> registrations_;
+};
+
+/// A request that the application made, and that reports to it.
+class Operation : public Request {
+ public:
+  /// Whether the application will hear of its success.
+  bool is_reported() const {
+    return (report.flags & FI_COMPLETION) != 0 || report.counter != nullptr;
+  }
+  /// Makes `local` a copy of the application's bytes. It may throw std::bad_alloc, unless `copy`
+  /// has the capacity already.
+  void keep_copy();
+
+  enum class Progress : uint8_t {
+    kWaiting,
+    kFenced,   ///< It has FI_FENCE, and has asked the lane to flush what is before it.
+    kStarted,  ///< The lane has taken some of it.
+    kDetached  ///< The application has had its entry, and the rest only serves the peer.
+  };
+
+  Progress progress = Progress::kWaiting;
+  Report report = {};
+  uint64_t flags = 0;  ///< The call's.
+  uint64_t length = 0;
+  uint32_t data = 0;
+  Iov local;
+  /// An injected payload, or an atomic's operands and result. It keeps its capacity in the pool.
+  std::vector<std::byte> copy;
+
+ protected:
+  using Request::Request;
+
+  void note_start() { progress = std::max(progress, Progress::kStarted); }
+  /// For a frame that the peer will answer, which acknowledges it too.
+  Delivery until_answered() {
+    return {.tracker = this, .level = Level::kCounted, .must_drain = must_drain};
+  }
+};
+
+/// eager.cpp, rendezvous.cpp and cancel.cpp.
+class SendRequest final : public Operation {
+ public:
+  static constexpr Kind kKind = Kind::kSend;
+
+  enum class Stage : uint8_t {
+    kNew,
+    kEager,        ///< Its payload is going out, or has gone, as a message or as segments.
+    kOffered,      ///< Its RTS is out, and it awaits the peer's CTS or FIN.
+    kStreaming,    ///< A CTS has come, and its payload is going out as data frames.
+    kBreakingOff,  ///< It was given up while streaming, and tells the peer.
+    kWithdrawing,  ///< It was given up while offered, and tells the peer.
+  };
+
+  SendRequest() : Operation(kKind) {}
+  bool advance() override;
+  void finish() override;
+  Result<> on_answer(const wire::Frame& frame) override;
+  void release_buffer() override;
+
+  Result<> on_cts(const wire::Extent& extent);
+  /// fi_cancel, once it has started. A Reply must be in reserve.
+  void cancel();
+  /// Gives it up if its cancel has waited long enough.
+  void expire_cancel();
+
+  Stage stage = Stage::kNew;
+  uint64_t tag = 0;
+  Milliseconds cancel_deadline = 0;  ///< Zero unless a cancel waits for its end.
+
+ private:
+  void enter(Stage next_stage);
+  wire::Header header(wire::Type type, uint32_t more_flags = 0) const;
+  bool send_payload(wire::Header header, wire::Bytes body);
+  bool send_eagerly();
+  bool send_rts();
+  bool stream();
+  bool needs_buffer() const;
+  void give_up();
+
+  uint64_t peer_handle_ = 0;
+  size_t charge_ = 0;  // What it counts toward FI_WEFT_UNSENT_LIMIT while it is offered.
+  Pins pins_;
+};
+
+/// What travels with a message besides its payload.
+struct Envelope {
+  static Envelope of(const wire::Header& header, uint64_t length) {
+    const uint32_t flags = header.control & (wire::kTagged | wire::kHasData);
+    return {(flags & wire::kTagged) != 0 ? header.tag.value() : 0, length, header.data, flags};
+  }
+
+  uint64_t tag;
+  uint64_t length;
+  uint32_t data;
+  uint32_t flags;  ///< wire::kTagged and wire::kHasData.
+};
+
+/// A message, and its place in the receive that it has matched.
+struct Match {
+  Envelope envelope;
+  Report report;    ///< With all of the receive's flags.
+  uint64_t length;  ///< Bytes to move: fewer than the envelope's, if the receive is too short.
+  void* buffer;     ///< Where the completion says that it starts.
+  Receive* shared;  ///< The multi-receive buffer that `local` is part of, if any.
+  Iov local;
+};
+
+/// A matched message that is still on its way. rendezvous.cpp, and eager.cpp for segments.
+class ReceiveRequest final : public Request {
+ public:
+  static constexpr Kind kKind = Kind::kReceive;
+
+  enum class Stage : uint8_t {
+    kSegments,  ///< The sender pushes it.
+    kReading,   ///< We get it from the sender's memory.
+    kAsking,    ///< We send a CTS, and the sender answers with data frames.
+    kFin,       ///< It has been reported, and the sender still holds its buffer for us.
+  };
+
+  ReceiveRequest() : Request(kKind) {}
+  bool advance() override;
+  void finish() override;
+  Result<> on_answer(const wire::Frame& frame) override;
+  void release_buffer() override;
+
+  /// Starts bringing in the payload of an RTS.
+  void fetch(uint64_t sender_handle, std::span<const wire::RemoteIov> iov);
+  bool is_fetching(uint64_t sender_handle) const {
+    return (stage == Stage::kReading || stage == Stage::kAsking) && peer_handle_ == sender_handle;
+  }
+
+  Stage stage = Stage::kSegments;
+  Match match = {};
+
+ private:
+  void enter(Stage next_stage);
+
+  uint64_t peer_handle_ = 0;
+  Iov remote_;
+  Pins pins_;
+};
+
+/// rma.cpp.
+class RmaRequest final : public Operation {
+ public:
+  static constexpr Kind kKind = Kind::kRma;
+
+  RmaRequest() : Operation(kKind) {}
+  bool advance() override;
+  void finish() override;
+  Result<> on_answer(const wire::Frame& frame) override;
+  void release_buffer() override;
+
+  Iov remote;
+
+ private:
+  bool is_read() const { return (flags & FI_READ) != 0; }
+  bool has_moved_all() const { return progress == Progress::kStarted && offset == length; }
+  bool use_device();
+  bool write_as_frames();
+
+  Pins pins_;
+};
+
+/// atomic.cpp. `local` and `length` are those of the result.
+class AtomicRequest final : public Operation {
+ public:
+  static constexpr Kind kKind = Kind::kAtomic;
+
+  AtomicRequest() : Operation(kKind) {}
+  bool advance() override;
+  void finish() override;
+  Result<> on_answer(const wire::Frame& frame) override;
+  void release_buffer() override;
+
+  wire::Body<wire::Atomic> body;
+};
+
+/// One frame that we owe the peer, and that the application never hears of. For the answer to a
+/// read, data frames go before it. request.cpp, and rma.cpp for reads.
+class Reply final : public Request {
+ public:
+  static constexpr Kind kKind = Kind::kReply;
+
+  Reply() : Request(kKind) {}
+  bool advance() override;
+  void finish() override;
+  Result<> on_answer(const wire::Frame& /*frame*/) override { return {}; }
+  void release_buffer() override {}
+
+  wire::Header header;
+  std::vector<std::byte> payload;  ///< It keeps its capacity in the pool.
+  /// Of a read: what the peer asked for.
+  Iov source;
+  uint64_t length = 0;
+  bool is_read = false;
+
+ private:
+  bool answer_read();
+};
+
+/// A pool of every type, whose requests can be found by a handle that the peer may have made up.
+class Requests : Pinned {
+ public:
+  /// Makes sure that the next take() doesn't throw std::bad_alloc, and returns what it will.
+  template <typename T>
+  T& reserve() {
+    if (!has_reserve<T>()) [[unlikely]]
+      add(std::make_unique<T>());
+    return static_cast<T&>(*free_[std::to_underlying(T::kKind)]);
+  }
+  template <typename T>
+  bool has_reserve() const {
+    return free_[std::to_underlying(T::kKind)] != nullptr;
+  }
+
+  /// It is as its last user left it, apart from the members of Request.
+  template <typename T>
+  T& take() {
+    T& request = reserve<T>();
+    free_[std::to_underlying(T::kKind)] = request.next;
+    request.offset = 0;
+    request.error = {};
+    return request;
+  }
+
+  void give(Request& request) {
+    unlist<OfPeer>(request);
+    request.handle += kReuse;
+    request.next = std::exchange(free_[std::to_underlying(request.kind)], &request);
+  }
+
+  /// Null unless it is `peer`'s, and awaits an answer.
+  Request* find_awaiting(uint64_t handle, const Peer& peer) const;
+
+ private:
+  /// A handle is an index, with the number of times that it has been reused above it.
+  static constexpr uint64_t kReuse = uint64_t{1} << 32;
+
+  void add(std::unique_ptr<Request> request);
+
+  std::array<Request*, std::to_underlying(Request::Kind::kCount)> free_ = {};
+  std::vector<std::unique_ptr<Request>> all_;
+};
+
+/// False if a key is too wide for the lane. Cut to fit, it might be a valid one.
+inline bool has_keys_for(const transport::Lane& lane, const Iov& remote) {
+  return std::ranges::all_of(remote.all(), [&](const Iov::Entry& entry) {
+    return entry.length == 0 || entry.key <= lane.terms().largest_key;
+  });
+}
+
+/// The error that a result frame's status stands for.
+Error error_of_status(uint32_t status);
+
+}  // namespace weft::protocol

@@ -1,0 +1,201 @@
+// Reads and writes. The device does them, unless the target's CPU must see them. Then they travel
+// as frames, and the target checks every key and range before it touches memory.
+#include "object/memory_region.hpp"
+#include "protocol/endpoint_context.hpp"
+
+namespace weft::protocol {
+
+using wire::Type;
+
+namespace {
+
+/// Gives `local` the keys of the application's own regions, if they cover all of it.
+void use_descriptors(const RegionTable& regions, const Transfer& transfer, Iov& local) {
+  auto entry = local.all().begin();
+  for (size_t index = 0; index < transfer.local.size(); ++index) {
+    const iovec& buffer = transfer.local[index];
+    if (buffer.iov_len == 0) continue;
+    const MemoryRegion* region = regions.find(transfer.descriptors[index]);
+    if (region == nullptr ||
+        !region->serves(buffer.iov_base, buffer.iov_len, (transfer.flags & FI_READ) != 0))
+      return;
+    entry++->key = region->local_key();
+  }
+  local.has_keys = true;
+}
+
+}  // namespace
+
+// ---- The initiator
+
+Result<> EndpointContext::start_rma(const Transfer& transfer, fi_weft_traffic& traffic) {
+  Peer& peer = *WEFT_TRY(peer_for(transfer));
+  auto& request = begin<RmaRequest>(peer, transfer);
+  request.remote.assign_remote(transfer.remote);
+  const bool is_copied =
+      (transfer.flags & FI_WRITE) != 0 &&
+      ((transfer.flags & FI_INJECT) != 0 || transfer.length <= peer.lane().terms().inline_size);
+  if (transfer.descriptors != nullptr && !is_copied && transfer.length != 0)
+    use_descriptors(worker_->domain().regions(), transfer, request.local);
+  WEFT_TRY(issue(request));
+  count(traffic, transfer.length);
+  return {};
+}
+
+bool RmaRequest::advance() {
+  transport::Lane& lane = peer->lane();
+  if (!lane.terms().rma_by_message) return use_device();
+  if (!is_read()) return write_as_frames();
+  const wire::Body<wire::NoHead> body({}, remote.all());
+  if (!lane.send({{wire::control(Type::kRead), 0, handle}, body.bytes()}, until_answered()))
+    return false;
+  note_start();
+  peer->await(*this);
+  return true;
+}
+
+bool RmaRequest::use_device() {
+  transport::Lane& lane = peer->lane();
+  if (offset == 0) {
+    if (!has_keys_for(lane, remote)) {
+      error = Error(FI_WEFT_E_REMOTE_ACCESS);
+      note_start();
+      return true;
+    }
+    if (length > lane.terms().copy_size) {
+      pins_.pin(peer->worker().interface(), local,
+                is_read() ? memory::Use::kLocalWrite : memory::Use::kLocalRead);
+    }
+  }
+  const Delivery delivery = {.tracker = this,
+                             .level = Level::kArrived,
+                             .must_drain = must_drain,
+                             .is_awaited = is_reported() || local.has_keys};
+  while (!has_moved_all()) {
+    if (!(is_read() ? lane.get(local, remote, offset, delivery)
+                    : lane.put(local, remote, offset, delivery)))
+      return false;
+    note_start();
+  }
+  // CQ data follows in a frame, so that a write of several requests reports its whole length.
+  return is_read() || (flags & FI_REMOTE_CQ_DATA) == 0 ||
+         lane.send({{wire::control(Type::kWritten), data, length}}, delivery);
+}
+
+bool RmaRequest::write_as_frames() {
+  transport::Lane& lane = peer->lane();
+  while (!has_moved_all()) {
+    // Each frame names all that is left of its entry, so the first already fails a bad range.
+    const Iov::Entry entry =
+        length == 0 && !remote.all().empty() ? remote.all().front() : remote.from(offset);
+    const wire::Body<wire::NoHead> body({}, std::span(&entry, 1));
+    const size_t part = std::min<uint64_t>(
+        entry.length, lane.terms().fragment_size - sizeof(wire::Header) - body.bytes().size());
+    const bool is_last = offset + part == length;
+    const wire::Header header = {
+        wire::control(Type::kWrite, wire::flags_of(flags) | (is_last ? wire::kLast : 0)), data,
+        handle};
+    Delivery delivery = until_answered();
+    if (!is_last) delivery.level = Level::kArrived;
+    if (!lane.send({header, body.bytes(), &local, offset, part}, delivery)) return false;
+    offset += part;
+    note_start();
+  }
+  peer->await(*this);
+  return true;
+}
+
+Result<> RmaRequest::on_answer(const wire::Frame& frame) {
+  return take_answer(frame, local, length);
+}
+
+void RmaRequest::finish() {
+  pins_.release();
+  peer->detach(*this, error);
+  peer->worker().requests().give(*this);
+}
+
+void RmaRequest::release_buffer() {
+  const bool is_copied = (flags & FI_INJECT) != 0 || (has_moved_all() && !local.has_keys);
+  if (!is_read() && is_copied) return;
+  // What still arrives for it is dropped, and a request that the device holds for it fails.
+  local.clear();
+  pins_.revoke();
+  peer->abort(*this, Error(FI_WEFT_E_PEER_CLOSED));
+}
+
+// ---- The target
+
+Error resolve(const Peer& peer, const Iov& remote, uint64_t capability, uint64_t rights,
+              Iov& local) {
+  if ((peer.context().capabilities() & capability) == 0) return Error(FI_WEFT_E_PEER_UNSUPPORTED);
+  if (peer.context().is_exiting()) return Error(FI_WEFT_E_PEER_CLOSED);
+  const RegionTable& regions = peer.worker().domain().regions();
+  local.clear();
+  for (const Iov::Entry& entry : remote.all()) {
+    if (entry.length == 0) continue;  // A device checks no key for that either.
+    const auto target = regions.resolve(entry.key, entry.address, entry.length, rights);
+    if (!target) return target.error();
+    local.add(target->bytes, entry.length);
+  }
+  return {};
+}
+
+void count_on_regions(const Peer& peer, const Iov& remote) {
+  const RegionTable& regions = peer.worker().domain().regions();
+  for (const Iov::Entry& entry : remote.all()) {
+    const auto target = regions.resolve(entry.key, entry.address, entry.length, FI_REMOTE_WRITE);
+    if (target) target->region->count_remote_write();
+  }
+}
+
+void on_write(Peer& peer, const wire::Frame& frame) {
+  Reply* result =
+      frame.has(wire::kLast) ? &peer.reply(Type::kResult, 0, frame.header.tag) : nullptr;
+  Peer::IncomingWrite& write = peer.incoming_write();
+  Iov remote;
+  Iov local;
+  remote.assign_remote(frame.iov);
+  if (!write.error) write.error = resolve(peer, remote, FI_RMA, FI_REMOTE_WRITE, local);
+  if (!write.error) {
+    local.scatter(0, frame.payload);
+    write.length += frame.payload.size();
+    if (frame.payload.size() == frame.iov_length) count_on_regions(peer, remote);
+  }
+  if (result == nullptr) return;
+
+  const auto [length, error] = std::exchange(write, {});
+  result->header.data = error.code();
+  if (error) return;
+  if (const Ref<Counter>& writes = peer.context().receive_bindings().remote_writes) writes->count();
+  if (frame.has(wire::kHasData))
+    peer.context().report_remote(peer, FI_RMA, length, frame.header.data);
+}
+
+void on_read(Peer& peer, const wire::Frame& frame) {
+  Reply& answer = peer.reply(Type::kResult, 0, frame.header.tag);
+  answer.is_read = true;
+  answer.source.assign_remote(frame.iov);
+  answer.length = frame.iov_length;
+}
+
+bool Reply::answer_read() {
+  transport::Lane& lane = peer->lane();
+  const Delivery delivery = {.must_drain = must_drain, .is_reply = true};
+  // Each time, because the region may close between two turns of a long read.
+  Iov local;
+  if (const Error refusal = resolve(*peer, source, FI_RMA, FI_REMOTE_READ, local))
+    return lane.send({{header.control, refusal.code(), header.tag}}, delivery);
+
+  const size_t room = lane.terms().fragment_size - sizeof header;
+  for (; length - offset > room; offset += room) {
+    if (!lane.send({{wire::control(Type::kData), 0, header.tag}, {}, &local, offset, room},
+                   delivery))
+      return false;
+  }
+  if (!lane.send({header, {}, &local, offset, length - offset}, delivery)) return false;
+  if (const Ref<Counter>& reads = peer->context().receive_bindings().remote_reads) reads->count();
+  return true;
+}
+
+}  // namespace weft::protocol

@@ -1,0 +1,101 @@
+// What follows the header in each type of frame. docs/protocol.md is the specification.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <array>
+
+#include "transport/frame.hpp"
+
+namespace weft::wire {
+
+/// Header::data of kWithdraw.
+enum class Withdrawal : uint8_t {
+  kDone,     ///< The offer is gone, and so are its keys.
+  kAsked,    ///< The sender would like to take it back. A result grants that.
+  kTooLate,  ///< The receiver has matched it.
+};
+
+/// Header::data of kThrottle.
+enum class Throttle : uint8_t { kOff, kPayloads, kMessages };
+
+/// Remote buffers in one frame.
+inline constexpr size_t kRemoteIovLimit = 4;
+/// The longest message that travels as segments, and so the most that one frame makes us allocate.
+inline constexpr size_t kSegmentedLimit = size_t{16} << 20;
+
+/// The bits of Header::control that stand for these flags of a call.
+constexpr uint32_t flags_of(uint64_t call_flags) {
+  return ((call_flags & FI_TAGGED) != 0 ? kTagged : 0) |
+         ((call_flags & FI_REMOTE_CQ_DATA) != 0 ? kHasData : 0);
+}
+
+/// Follows the header of kFirst, kRts and kCts.
+struct Extent {
+  little_uint64_t length = 0;
+  little_uint64_t handle = 0;
+};
+static_assert(sizeof(Extent) == 16);
+
+struct RemoteIov {
+  little_uint64_t address;
+  little_uint64_t length;
+  little_uint64_t key;
+};
+static_assert(sizeof(RemoteIov) == 24);
+
+/// Follows the header of kAtomic.
+struct Atomic {
+  uint8_t family = 0;
+  uint8_t type = 0;
+  uint8_t operation = 0;
+  uint8_t iov_count = 0;
+  little_uint32_t reserved = 0;
+};
+static_assert(sizeof(Atomic) == 8);
+
+/// A frame whose shape has been checked. What it asks for is still to be checked.
+struct Frame {
+  Type type() const { return type_of(header.control); }
+  bool has(uint32_t flag) const { return (header.control & flag) != 0; }
+
+  Header header;
+  Extent extent;
+  Atomic atomic;
+  /// These point into the bytes that were parsed.
+  std::span<const RemoteIov> iov;
+  Bytes payload;
+  /// Of `iov` in all.
+  uint64_t iov_length = 0;
+};
+
+/// Fails with FI_WEFT_E_MALFORMED, and logs nothing.
+Result<Frame> parse(Bytes bytes);
+
+/// A fixed part and then remote buffers, as they travel.
+template <typename Head>
+class Body {
+ public:
+  Body() = default;
+  /// Each of `entries` has an address, a length and a key.
+  Body(const Head& head, const auto& entries) : head_(head) {
+    for (const auto& [address, length, key] : entries) iov_[count_++] = {address, length, key};
+  }
+
+  const Head& head() const { return head_; }
+  Bytes bytes() const {
+    constexpr size_t kHeadSize = std::is_empty_v<Head> ? 0 : sizeof(Head);
+    static_assert(alignof(Head) == 1 && alignof(RemoteIov) == 1);
+    return {reinterpret_cast<const std::byte*>(this) + offsetof(Body, iov_) - kHeadSize,
+            kHeadSize + count_ * sizeof(RemoteIov)};
+  }
+
+ private:
+  Head head_;
+  std::array<RemoteIov, kRemoteIovLimit> iov_;
+  uint8_t count_ = 0;
+};
+
+struct NoHead {};
+
+}  // namespace weft::wire

@@ -1,0 +1,45 @@
+#include "protocol/worker.hpp"
+
+#include <algorithm>
+
+#include "protocol/endpoint_context.hpp"
+
+namespace weft::protocol {
+
+Worker::Worker(Domain& domain, transport::Interface& interface, bool is_directed)
+    : receives_(*this, is_directed, domain.settings()),
+      domain_(domain),
+      settings_(domain.settings()),
+      interface_(interface) {}
+
+Result<> Worker::receive(const Transfer& transfer) {
+  // A peek is usually a poll, and should see what has just arrived.
+  if ((transfer.flags & FI_PEEK) != 0) progress();
+  if (interface_.failure()) return fail(interface_.failure());
+  WEFT_TRY(receives_.post(transfer));
+  interface_.run_woken();
+  return {};
+}
+
+const EndpointContext* Worker::receiving_context() const {
+  const auto found = std::ranges::find_if(contexts_, &EndpointContext::receive_queue);
+  return found != contexts_.end() ? *found : contexts_.empty() ? nullptr : contexts_.front();
+}
+
+CompletionQueue* Worker::receive_queue() const {
+  const EndpointContext* context = receiving_context();
+  return context != nullptr ? context->receive_queue() : nullptr;
+}
+
+Counter* Worker::receive_counter() const {
+  const EndpointContext* context = receiving_context();
+  return context != nullptr ? context->receive_bindings().receives.get() : nullptr;
+}
+
+void Worker::on_failure(Error error) {
+  for (EndpointContext* context : contexts_) context->on_failure(error);
+  receives_.remove_receives(error);
+  receives_.close_short_path();
+}
+
+}  // namespace weft::protocol

@@ -1,0 +1,280 @@
+// The seam between the protocol and the transports. A lane is one way to reach one peer, and every
+// lane promises this:
+//
+//   1. Frames arrive once and in order, whatever repairs the lane has to make. A put lands before
+//      any later frame.
+//   2. A frame reaches Level::kArrived only when the peer is sure to count it.
+//   3. A get may be carried out more than once.
+//   4. Every request that has a tracker or a report ends exactly once, before on_ended().
+//   5. The peer's death ends the lane, but a peer that only makes no progress never does.
+//
+// test/unit/lane_promises.cpp holds each kind of lane to these. All calls, in both directions, are
+// made under the worker's lock unless they say otherwise.
+#pragma once
+
+#include <memory>
+
+#include "base/address.hpp"
+#include "base/list.hpp"
+#include "memory/registration_cache.hpp"
+#include "object/bindings.hpp"
+#include "transport/frame.hpp"
+#include "transport/iov.hpp"
+
+namespace weft::transport {
+
+class Interface;
+
+/// What a lane knows of one of its user's requests.
+struct Tracker {
+  /// The lane adds one for each frame, put or get that names it. Its user takes that away again in
+  /// on_complete().
+  uint32_t holds;
+  /// Once this is set, a repair drops the request's frames, puts and gets instead of repeating
+  /// them.
+  Error error;
+};
+
+/// How far a frame, a put or a get must have come to be complete.
+enum class Level : uint8_t {
+  kNone,     ///< Nobody is told.
+  kPosted,   ///< Our device has it.
+  kArrived,  ///< The peer's device has it. For a get: the data is here.
+  kCounted,  ///< The peer has taken the frame. It says so promptly only under wire::kWantsAck.
+};
+
+/// The level for the completion flags of a send.
+constexpr Level level_for(uint64_t flags) {
+  if ((flags & FI_DELIVERY_COMPLETE) != 0) return Level::kCounted;
+  const bool early = (flags & (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE)) == FI_INJECT_COMPLETE;
+  return early ? Level::kPosted : Level::kArrived;
+}
+
+/// How a lane is to follow one frame, put or get.
+struct Delivery {
+  Tracker* tracker = nullptr;  ///< Null exactly if the level is kNone.
+  /// If it is lost after it has completed, on_report() gets an error with these flags. Zero for
+  /// none.
+  uint32_t flags_if_lost = 0;
+  Level level = Level::kNone;
+  bool must_drain = false;  ///< Closing waits for it.
+  bool is_reply = false;    ///< It serves the peer, and so needn't keep the order of our writes.
+  bool is_awaited = false;  ///< Somebody waits for kArrived, so the lane should find out at once.
+};
+
+struct OutgoingFrame {
+  wire::Header header;
+  wire::Bytes body;
+  // Then `length` bytes of the payload, from `offset` on.
+  const Iov* payload = nullptr;
+  uint64_t offset = 0;
+  size_t length = 0;
+};
+
+/// The protocol, as a lane sees it. None of these may destroy the lane, except on_disposable().
+class LaneUser {
+ public:
+  /// The worker has heard of the lane. This comes before every other call.
+  virtual void on_open() = 0;
+  /// The peer has been reached, for the first time or after a repair.
+  virtual void on_connected() = 0;
+  /// The only time when the user may send. Its result says whether the short path may be used until
+  /// the next call, which it may not if a new message would overtake something.
+  virtual bool on_writable() = 0;
+  /// A failure ends the lane. After std::bad_alloc the same frame comes again later.
+  virtual Result<> on_frame(wire::Bytes frame) = 0;
+  virtual void on_complete(Tracker& tracker, Error error) = 0;
+  /// The end of a frame that has no tracker: one from the short path, or one that was lost.
+  virtual void on_report(const Report& report, Error error) = 0;
+  /// A put of unknown fate couldn't be repeated. What was behind it has failed, and so must all
+  /// that the user has yet to send, apart from replies.
+  virtual void on_order_lost(Error error) = 0;
+  /// True if the user waits for the peer. The lane then probes the peer, and ticks again.
+  virtual bool on_tick() = 0;
+  /// The lane takes nothing more, and ending() says why. The device may still be using buffers.
+  virtual void on_ending() = 0;
+  virtual void on_ended() = 0;
+  /// Comes after on_ended(), and again after each wake(). The user may destroy the lane now.
+  virtual void on_disposable() = 0;
+
+ protected:
+  ~LaneUser() = default;
+};
+
+struct Runnable;
+
+/// A concrete lane also has try_reserve() and send_reserved(), for the short path in
+/// protocol/eager.hpp. Its interface calls the user's try_receive() before on_frame().
+class Lane : public Hook<Runnable>, Pinned {
+ public:
+  /// These hold from on_connected() on.
+  struct Terms {
+    uint32_t largest_frame = 0;
+    /// The longest frame that is sure to get through at present. Payloads are cut to this.
+    uint32_t fragment_size = 0;
+    uint32_t inline_size = 0;     ///< A frame or a put up to this size takes no buffer.
+    uint32_t copy_size = 0;       ///< A put or a get up to this size isn't worth registering.
+    uint64_t largest_key = 0;     ///< That a put or a get can name.
+    bool rma_by_message = false;  ///< The peer's CPU must see RMA, so it must travel as frames.
+    bool negotiates = false;      ///< The peer has feature bit 1 of docs/protocol.md.
+  };
+
+  enum class Pending : uint8_t {
+    kConnection,       ///< It can send at present, as far as it knows.
+    kAnything,         ///< Requests that are with the device.
+    kUncountedFrames,  ///< Frames that the peer hasn't acknowledged.
+    kAwaitedCounts,    ///< Those of them that are at Level::kCounted.
+    kCompletions,      ///< Requests at any level but kNone.
+    kMustDrain,
+  };
+
+  virtual ~Lane() = default;
+
+  void set_user(LaneUser& user) { user_ = &user; }
+  LaneUser& user() const { return *user_; }
+  /// Where the peer listens, and its receive context there.
+  const Address& address() const { return address_; }
+  uint8_t peer_context() const { return peer_context_; }
+  /// Whether it is the answering end of a lane from its context to itself.
+  bool is_echo() const { return is_echo_; }
+  const Terms& terms() const { return terms_; }
+  /// No error while the lane lives.
+  Error ending() const { return ending_; }
+
+  // Only from on_writable(). False means no room, and on_writable() comes again when there is some.
+
+  virtual bool send(const OutgoingFrame& frame, Delivery delivery) = 0;
+  /// These move the bytes at `offset`, as many as one request takes, and add those to `offset`.
+  /// `local` of a get must last until it is complete.
+  virtual bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
+  virtual bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
+  /// Completes when all that was sent before it has arrived.
+  virtual bool flush(Tracker& tracker) = 0;
+  /// The last frame. The peer's lane then ends with FI_WEFT_E_PEER_CLOSED.
+  virtual bool say_goodbye() = 0;
+
+  /// Calls on_writable() now, if the lane can send. Not from inside a call of the lane's.
+  virtual void run() noexcept = 0;
+  /// The same, before the present or else the next progress returns.
+  void wake();
+  /// For FI_MORE: puts run() off until Interface::run_deferred(). False, and it does nothing, if
+  /// the lane couldn't take `waiting` requests and one more in one go.
+  virtual bool defer(uint32_t waiting) = 0;
+  /// Has on_tick() come soon.
+  void want_tick();
+  /// Until on_writable() allows it again.
+  void close_short_path() { short_limit_ = 0; }
+
+  virtual bool has(Pending what) const = 0;
+  /// Finds out what has arrived, where the lane hadn't asked to be told.
+  virtual void poll_arrivals() = 0;
+  /// While the lane is closing, acknowledgements that newly fall due aren't waited for.
+  virtual void set_closing(bool closing) = 0;
+  /// Gives an unfinished send of the short path a tracker, and returns its report. Null if none has
+  /// this context.
+  virtual const Report* track(void* context, Tracker& tracker) = 0;
+
+  /// on_ended() follows once the device has let go of every buffer.
+  virtual void end(Error reason) = 0;
+  /// Ends it now, without waiting for a device that may never answer.
+  virtual void abandon(Error reason) = 0;
+
+ protected:
+  Lane(Interface& interface, const Address& address, uint8_t peer_context, bool is_echo)
+      : interface_(interface), address_(address), peer_context_(peer_context), is_echo_(is_echo) {}
+
+  /// The short path may send while the lane holds fewer requests than this.
+  uint32_t short_limit_ = 0;
+  LaneUser* user_ = nullptr;
+  Interface& interface_;
+  Terms terms_;
+  Error ending_;
+
+ private:
+  Address address_;
+  uint8_t peer_context_;
+  bool is_echo_;
+};
+
+/// What the lanes of one worker share on one transport. The worker that joins the protocol to a
+/// concrete interface also drives it, and sleeps on its descriptors.
+class Interface : Pinned {
+ public:
+  /// No error unless the device, or one of the interface's queues, has failed for good.
+  Error failure() const { return failure_; }
+  virtual Result<memory::Registration> pin(const void* address, size_t length, memory::Use use) = 0;
+  /// Tells the users of the lanes that have come or gone, without waiting for the next progress.
+  virtual void read_mail() = 0;
+
+  void wake(Lane& lane) {
+    unlist<Runnable>(lane);
+    runnable_.push_back(lane);
+    has_chores_ = true;
+  }
+  void run_woken() {
+    if (!runnable_.empty()) run_lanes();
+  }
+  void run_deferred() {
+    if (has_deferred_) run_lanes();
+  }
+  void want_tick() {
+    if (!is_ticking_) [[unlikely]]
+      start_ticking();
+  }
+
+ protected:
+  ~Interface() = default;
+  virtual void run_lanes() = 0;
+  virtual void start_ticking() = 0;
+
+  bool has_chores_ = false;
+  bool has_deferred_ = false;
+  bool is_ticking_ = false;
+  List<Lane, Runnable> runnable_;
+  Error failure_;
+};
+
+inline void Lane::wake() { interface_.wake(*this); }
+inline void Lane::want_tick() { interface_.want_tick(); }
+
+class InterfaceUser {
+ public:
+  /// The user must abandon every lane.
+  virtual void on_failure(Error error) = 0;
+
+ protected:
+  ~InterfaceUser() = default;
+};
+
+/// Makes the lanes of one endpoint context, by calling its peers and by answering them.
+class LaneFactory {
+ public:
+  enum class Patience : uint8_t {
+    kUntilTimeout,  ///< The peer may still be starting.
+    kOneAttempt,    ///< The peer was there once, and has gone.
+  };
+
+  /// Where peers reach the endpoint.
+  virtual const Address& address() const = 0;
+  /// The lane that lives for sending to this peer, or null.
+  virtual Lane* find(const Address& address, uint8_t context) = 0;
+  /// The same, but it makes one if there is none. May throw std::bad_alloc.
+  virtual Lane& connect(const Address& address, uint8_t context, Patience patience) = 0;
+  /// Whether new peers are answered. Those that have a lane may always repair it.
+  virtual void set_accepting(bool accepting) = 0;
+
+ protected:
+  ~LaneFactory() = default;
+};
+
+class LaneOwner {
+ public:
+  /// Gives a new lane its user. Any thread may call it, so it only allocates, and may throw
+  /// std::bad_alloc.
+  virtual void adopt(std::unique_ptr<Lane> lane) = 0;
+
+ protected:
+  ~LaneOwner() = default;
+};
+
+}  // namespace weft::transport

@@ -1,0 +1,299 @@
+#include "transport/rc/connector.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "base/log.hpp"
+#include "base/random.hpp"
+#include "transport/rc/interface.hpp"
+#include "transport/rc/listener.hpp"
+
+namespace weft::rc {
+namespace {
+
+// Between attempts. It doubles, so a peer that starts late is found soon, and cheaply.
+constexpr Milliseconds kFirstPause = 2;
+constexpr Milliseconds kLongestPause = 250;
+/// After losing a tie-break: the winner's request is on its way, and ends the pause.
+constexpr Milliseconds kCrossedPause = 50;
+
+}  // namespace
+
+Connector::Connector(LaneFactory& factory, Lane& lane, const PeerKey& key)
+    : factory_(factory),
+      lane_(lane),
+      key_(key),
+      incarnation_(random_number() | 1),
+      timer_(verbs::Timer::calling<&Connector::on_timer>(
+          factory.interface().domain().fabric().events(), *this)) {
+  // A MSG endpoint's is added once the peer has said where it listens.
+  if (factory.options().observer == nullptr) factory.listener().add(*this);
+  factory.interface().post_news(*this);
+}
+
+// Its lane has ended, or never began, so it has no link.
+Connector::~Connector() {
+  const auto lock = factory_.interface().lock_control();
+  SetHook::unlink();
+  unlist<WithNews>(*this);
+}
+
+void Connector::enter(State state, Milliseconds time_limit) {
+  state_ = state;
+  time_limit == kForever ? timer_.stop() : timer_.start(time_limit);
+}
+
+Milliseconds Connector::peer_timeout() const {
+  return factory_.interface().domain().settings().peer_timeout;
+}
+
+// ---- Calling
+
+void Connector::dial(Patience patience) {
+  const auto lock = factory_.interface().lock_control();
+  if (state_ != State::kIdle) return;
+  patience_ = patience;
+  deadline_ = now() + peer_timeout();
+  pause_ = kFirstPause;
+  last_error_ = Error(FI_WEFT_E_UNREACHABLE);
+  attempt();
+}
+
+void Connector::introduce() {
+  is_introducing_ = true;
+  dial(Patience::kOneAttempt);
+}
+
+void Connector::attempt() {
+  enter(State::kDialing, deadline_ - now());
+  const Address& own = factory_.address();
+  const Result<> started = [&]() -> Result<> {
+    attempt_ = WEFT_TRY(make_link());
+    return attempt_->connection.dial(own.with_port(0), key_.peer.in_zone_of(own),
+                                     factory_.listener().traffic_class());
+  }();
+  if (!started) on_attempt_failed(started.error());
+}
+
+Result<> Connector::on_route(Connection& connection) {
+  WEFT_TRY(create_queue_pair(connection.id(), *attempt_));
+  ++epoch_;
+  // A passive endpoint answers when its application does, which rdma_cm bounds by itself.
+  if (is_introducing_) timer_.stop();
+  return connection.request(own_hello(is_introducing_ ? factory_.introduction() : Bytes()).bytes());
+}
+
+Result<> Connector::on_accepted(Bytes private_data) {
+  const Hello hello = WEFT_TRY(parse_hello(private_data));
+  if (is_introducing_ != (hello.role == Role::kIntroduction))
+    return fail(FI_WEFT_E_PROTOCOL_MISMATCH);
+  if (!is_resumed_by(hello)) return fail(FI_WEFT_E_PEER_RESTARTED);
+  learn(hello);
+  hand_over(std::move(attempt_));
+  return {};
+}
+
+void Connector::on_failure(Connection& connection, Error error, Bytes private_data) {
+  if (live_ != nullptr && &connection == &live_->connection) return on_link_lost(error);
+  // A listener that closes rejects the requests that it hasn't read, without a word.
+  const bool is_wordless =
+      std::ranges::all_of(private_data, [](std::byte byte) { return byte == std::byte{}; });
+  if (error.code() != FI_WEFT_E_REJECTED || is_wordless) return on_attempt_failed(error);
+  on_rejected(private_data);
+}
+
+void Connector::on_rejected(Bytes private_data) {
+  const Result<Rejection> rejection = parse_rejection(private_data);
+  if (!rejection) return on_attempt_failed(rejection.error());
+  if (rejection->refusal == Refusal::kApplication)
+    return end(rejection->error(), rejection->application_data);
+  if (rejection->refusal == Refusal::kCrossed) pause_ = std::max(pause_, kCrossedPause);
+  on_attempt_failed(rejection->error(), rejection->refusal >= Refusal::kCrossed);
+}
+
+void Connector::on_attempt_failed(Error error, bool peer_is_there) {
+  attempt_.reset();
+  last_error_ = error;
+  if (is_introducing_ || (!peer_is_there && is_final(error))) return end(error);
+  enter(State::kPausing, std::min(pause_, deadline_ - now()));
+  pause_ = std::min(pause_ * 2, kLongestPause);
+}
+
+bool Connector::is_final(Error error) const {
+  switch (error.code()) {
+    case FI_WEFT_E_NO_LISTENER:
+      return peer_incarnation_ != 0 || patience_ == Patience::kOneAttempt;
+    case FI_WEFT_E_PEER_RESTARTED:
+    case FI_WEFT_E_PROTOCOL_MISMATCH:
+    case FI_WEFT_E_WIRE_VERSION:
+    case FI_WEFT_E_MALFORMED:
+    case FI_WEFT_E_NO_SUCH_CONTEXT:
+    case FI_WEFT_E_DEVICE_REMOVED:
+    case FI_WEFT_E_INVALID_ARGUMENT:
+      return true;
+    default:
+      return patience_ == Patience::kOneAttempt;
+  }
+}
+
+void Connector::on_timer() {
+  if (state_ == State::kLinked) return on_link_lost(Error(FI_WEFT_E_PEER_TIMEOUT));
+  if (state_ == State::kPausing && now() < deadline_) return attempt();
+  WEFT_WARN("%s wasn't reached within FI_WEFT_PEER_TIMEOUT: %s", key_.peer.text().c_str(),
+            last_error_.sentence().c_str());
+  end(Error(FI_WEFT_E_PEER_TIMEOUT));
+}
+
+// ---- Being called
+
+bool Connector::is_resumed_by(const Hello& hello) const {
+  return (peer_incarnation_ == 0 || peer_incarnation_ == hello.incarnation) &&
+         (hello.peer_incarnation == 0 || hello.peer_incarnation == incarnation_);
+}
+
+bool Connector::outranks(const Hello& hello) const {
+  if (state_ == State::kLinked) return static_cast<int32_t>(hello.epoch - epoch_) <= 0;
+  // Both ends compare the same two numbers, so exactly one of two crossed requests survives.
+  return attempt_ != nullptr && attempt_->connection.state() == Connection::State::kRequesting &&
+         incarnation_ > hello.incarnation;
+}
+
+void Connector::answer(verbs::CmId id, const rdma_conn_param& request, const Hello& hello) {
+  if (outranks(hello)) return refuse_request(std::move(id), Refusal::kCrossed);
+  const bool is_new = state_ == State::kIdle && epoch_ == 0;
+  if (accept(id, request, hello, {})) return;
+  if (id) refuse_request(std::move(id), Refusal::kNotNow);
+  // The worker may have queued work on the lane by now, so we must call back.
+  if (is_new) dial();
+}
+
+Result<> Connector::accept_introduction(verbs::CmId id, const rdma_conn_param& request,
+                                        const Hello& hello, Bytes application_data) {
+  is_introducing_ = true;
+  const Result<> accepted = accept(id, request, hello, application_data);
+  if (!accepted) close(accepted.error());  // The application hears of it from fi_accept.
+  return accepted;
+}
+
+Result<> Connector::accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
+                           Bytes application_data) {
+  std::unique_ptr<Link> link = WEFT_TRY(make_link());
+  WEFT_TRY(create_queue_pair(id, *link));
+  // The old link stops before the new one starts, so that their frames can't interleave.
+  if (live_ != nullptr) drop(*live_);
+  attempt_.reset();
+  learn(hello);
+  link->connection.adopt(std::move(id), &request);
+  hand_over(std::move(link));
+
+  const Result<> accepted = live_->connection.accept(own_hello(application_data).bytes());
+  if (!accepted) drop(*live_);
+  return accepted;
+}
+
+// ---- Either way
+
+Result<std::unique_ptr<Link>> Connector::make_link() {
+  std::unique_ptr<Link> link(new (std::nothrow) Link(factory_.interface().domain(), *this));
+  if (link == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
+  return link;
+}
+
+Result<> Connector::create_queue_pair(verbs::CmId& id, Link& link) const {
+  ibv_qp_init_attr attributes = factory_.interface().link_attributes();
+  attributes.qp_context = &link;
+  return id.create_queue_pair(factory_.interface().domain().protection(), attributes);
+}
+
+PrivateData Connector::own_hello(Bytes application_data) const {
+  return PrivateData(Hello{
+      .role = is_introducing_ ? Role::kIntroduction : key_.peer_role,
+      .rma_by_message = factory_.options().rma_by_message,
+      .source_context = key_.context,
+      .target_context = key_.peer_context,
+      .port = factory_.address().port(),
+      .buffer_size =
+          static_cast<uint32_t>(factory_.interface().send_pool().buffers().buffer_size()),
+      .incarnation = incarnation_,
+      .peer_incarnation = peer_incarnation_,
+      .epoch = epoch_,
+      .application_data = application_data,
+      .negotiates = true,
+  });
+}
+
+void Connector::learn(const Hello& hello) {
+  if (static_cast<int32_t>(hello.epoch - epoch_) > 0) epoch_ = hello.epoch;
+  if (peer_incarnation_ != 0) return;
+  peer_incarnation_ = hello.incarnation;
+  terms_ = {hello.buffer_size, hello.rma_by_message, hello.negotiates};
+  if (is_introducing_) {
+    epoch_ = 1;
+    key_.peer = key_.peer.with_port(hello.port);
+    factory_.listener().add(*this);
+  }
+}
+
+void Connector::hand_over(std::unique_ptr<Link> link) {
+  enter(State::kLinked, peer_timeout());  // For the handshake's last message.
+  link->number = link->queue_pair()->qp_num;
+  live_ = link.release();
+  new_links_.push_back(*live_);
+  factory_.interface().post_news(*this);
+}
+
+Link* Connector::take_new_link() {
+  if (new_links_.empty()) return nullptr;
+  Link* link = &new_links_.front();
+  new_links_.pop_front();
+  return link;
+}
+
+void Connector::on_established(Bytes private_data) {
+  enter(State::kLinked);
+  factory_.interface().post_news(*this);
+  if (!std::exchange(is_introducing_, false)) return;
+  const Hello hello = parse_hello(private_data).value_or(Hello());
+  factory_.options().observer->on_connected(hello.application_data);
+}
+
+void Connector::on_link_lost(Error error) {
+  WEFT_INFO("the link to %s is down: %s", key_.peer.text().c_str(), error.sentence().c_str());
+  if (is_introducing_ || error.code() == FI_WEFT_E_DEVICE_REMOVED) return end(error);
+  drop(*live_);
+  // A lane dials again once it has read all that the link brought, which may be a goodbye. But an
+  // application may wait for FI_SHUTDOWN without making progress.
+  if (factory_.options().observer != nullptr) dial();
+}
+
+void Connector::drop(Link& link) {
+  const auto lock = factory_.interface().lock_control();
+  if (&link != live_) return;
+  enter(State::kIdle);
+  live_ = nullptr;
+  link.connection.disown();
+  link.connection.end();
+  factory_.interface().post_news(*this);
+}
+
+void Connector::close(Error reason) {
+  if (live_ != nullptr) drop(*live_);
+  attempt_.reset();
+  enter(State::kEnded);
+  const bool is_outage =
+      factory_.interface().is_port_down() && reason.code() != FI_WEFT_E_PEER_CLOSED;
+  ending_ = is_outage ? Error(FI_WEFT_E_PORT_DOWN) : reason;
+  SetHook::unlink();
+  factory_.interface().post_news(*this);
+}
+
+void Connector::end(Error reason, Bytes rejection) {
+  if (state_ == State::kEnded) return;
+  close(reason);
+  ConnectionObserver* observer = factory_.options().observer;
+  if (observer == nullptr) return;
+  if (is_introducing_) return observer->on_refused(ending_, rejection);
+  observer->on_shutdown();
+}
+
+}  // namespace weft::rc

@@ -1,0 +1,122 @@
+// The event thread's half of a lane. It dials the peer and answers its calls, and so makes the
+// lane's links, even while the application makes no progress.
+#pragma once
+
+#include <compare>
+#include <memory>
+
+#include "transport/lane.hpp"
+#include "transport/rc/handshake.hpp"
+#include "transport/rc/link.hpp"
+#include "verbs/event_thread.hpp"
+
+namespace weft::rc {
+
+class LaneFactory;
+
+/// Which of an endpoint's lanes a connection belongs to.
+struct PeerKey {
+  auto operator<=>(const PeerKey&) const = default;
+
+  Address peer;  ///< Where the peer listens.
+  uint8_t peer_context = 0;
+  uint8_t context = 0;
+  Role peer_role = Role::kPeer;
+};
+
+/// What the peer said of itself in the handshake.
+struct PeerTerms {
+  uint32_t buffer_size = 0;
+  bool rma_by_message = false;
+  bool negotiates = false;
+};
+
+struct WithNews;
+
+/// Used under the control mutex. dial(), drop() and the destructor take it themselves.
+class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner, Pinned {
+ public:
+  using Patience = transport::LaneFactory::Patience;
+
+  /// It tells `lane` of nothing directly, but leaves mail at the interface.
+  Connector(LaneFactory& factory, Lane& lane, const PeerKey& key);
+  ~Connector();
+
+  const PeerKey& key() const { return key_; }
+  LaneFactory& factory() const { return factory_; }
+  Lane& lane() const { return lane_; }
+
+  /// Gets a link, unless there is one or one is on its way.
+  void dial(Patience patience = Patience::kUntilTimeout);
+  /// fi_connect: asks the passive endpoint at key().peer for the first link.
+  void introduce();
+  /// fi_accept.
+  Result<> accept_introduction(verbs::CmId id, const rdma_conn_param& request, const Hello& hello,
+                               Bytes application_data);
+  bool is_resumed_by(const Hello& hello) const;
+  void answer(verbs::CmId id, const rdma_conn_param& request, const Hello& hello);
+
+  /// Fails the link's queue pair, and tells the peer.
+  void drop(Link& link);
+  /// Gives the peer up for good.
+  void end(Error reason, Bytes rejection = {});
+
+  // The news that the lane collects.
+  const PeerTerms& terms() const { return terms_; }
+  bool has_new_link() const { return !new_links_.empty(); }
+  /// Null if there is none. The caller owns it.
+  Link* take_new_link();
+  /// No error while it lives.
+  Error ending() const { return ending_; }
+
+ private:
+  enum class State : uint8_t { kIdle, kPausing, kDialing, kLinked, kEnded };
+
+  Result<> on_route(Connection& connection) override;
+  Result<> on_accepted(Bytes private_data) override;
+  void on_established(Bytes private_data) override;
+  void on_failure(Connection& connection, Error error, Bytes private_data) override;
+
+  void enter(State state, Milliseconds time_limit = kForever);
+  void attempt();
+  void on_rejected(Bytes private_data);
+  void on_attempt_failed(Error error, bool peer_is_there = false);
+  bool is_final(Error error) const;
+  void on_timer();
+  bool outranks(const Hello& hello) const;
+  Result<> accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
+                  Bytes application_data);
+  Result<std::unique_ptr<Link>> make_link();
+  Result<> create_queue_pair(verbs::CmId& id, Link& link) const;
+  PrivateData own_hello(Bytes application_data) const;
+  void learn(const Hello& hello);
+  void hand_over(std::unique_ptr<Link> link);
+  void on_link_lost(Error error);
+  void close(Error reason);
+  Milliseconds peer_timeout() const;
+
+  LaneFactory& factory_;
+  Lane& lane_;
+  PeerKey key_;
+  PeerTerms terms_;
+
+  State state_ = State::kIdle;
+  Patience patience_ = Patience::kUntilTimeout;
+  bool is_introducing_ = false;  // The application has yet to see FI_CONNECTED.
+  /// Grows with every attempt of either end, so that a late request can't displace a newer link.
+  uint32_t epoch_ = 0;
+  /// Names this end of this lane, so that a peer which restarts or gives up is told apart.
+  uint64_t incarnation_;
+  uint64_t peer_incarnation_ = 0;
+  Milliseconds deadline_ = 0;
+  Milliseconds pause_ = 0;
+  Error last_error_;
+  Error ending_;
+
+  Link* live_ = nullptr;
+  LinkList new_links_;
+  std::unique_ptr<Link> attempt_;
+  verbs::Timer timer_;
+};
+
+}  // namespace weft::rc

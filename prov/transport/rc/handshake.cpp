@@ -1,0 +1,161 @@
+#include "transport/rc/handshake.hpp"
+
+#include <algorithm>
+
+#include "transport/frame.hpp"
+#include "transport/limits.hpp"
+
+namespace weft::rc {
+namespace {
+
+using namespace boost::endian;
+using transport::kConnectionDataLimit;
+using transport::kContextLimit;
+using wire::bytes_of;
+using wire::take;
+
+constexpr std::array<uint8_t, 2> kMagic = {0xF7, 'W'};
+constexpr uint16_t kRmaByMessage = 1;
+constexpr uint16_t kNegotiates = 2;
+constexpr uint32_t kSmallestBuffer = 4096;
+
+/// Every version begins with the magic and its number.
+struct Preamble {
+  std::array<uint8_t, 2> magic = kMagic;
+  uint8_t version = kWireVersion;
+  uint8_t kind = 0;  // A Role or a Refusal.
+};
+
+struct WireHello {
+  Preamble preamble;
+  little_uint16_t features;
+  little_uint16_t port;
+  little_uint32_t buffer_size;
+  uint8_t source_context;
+  uint8_t target_context;
+  uint8_t reserved;
+  uint8_t data_length;
+  little_uint64_t incarnation;
+};
+static_assert(sizeof(WireHello) + kConnectionDataLimit == verbs::kConnectDataLimit);
+
+struct WireResumption {
+  little_uint64_t peer_incarnation;
+  little_uint32_t epoch;
+};
+static_assert(sizeof(WireResumption) == 12);
+
+struct WireRejection {
+  Preamble preamble;
+  uint8_t data_length;
+};
+static_assert(sizeof(WireRejection) == 5);
+
+size_t concatenate(std::span<std::byte> out, Bytes first, Bytes second) {
+  std::ranges::copy(second, std::ranges::copy(first, out.begin()).out);
+  return first.size() + second.size();
+}
+
+Result<> check_preamble(Bytes bytes, auto last_kind) {
+  if (!is_from_engine(bytes)) return fail(FI_WEFT_E_PROTOCOL_MISMATCH);
+  const auto preamble = WEFT_TRY(take<Preamble>(bytes));
+  if (preamble.version != kWireVersion) return fail(FI_WEFT_E_WIRE_VERSION, preamble.version);
+  if (preamble.kind > std::to_underlying(last_kind)) return fail(FI_WEFT_E_MALFORMED);
+  return {};
+}
+
+Result<Bytes> application_data(Bytes rest, size_t length) {
+  if (length > std::min(rest.size(), kConnectionDataLimit)) return fail(FI_WEFT_E_MALFORMED);
+  return rest.first(length);
+}
+
+}  // namespace
+
+PrivateData::PrivateData(const Hello& hello) {
+  const WireHello wire = {
+      .preamble = {.kind = std::to_underlying(hello.role)},
+      .features = static_cast<uint16_t>((hello.rma_by_message ? kRmaByMessage : 0) |
+                                        (hello.negotiates ? kNegotiates : 0)),
+      .port = hello.port,
+      .buffer_size = hello.buffer_size,
+      .source_context = hello.source_context,
+      .target_context = hello.target_context,
+      .reserved = 0,
+      .data_length = static_cast<uint8_t>(hello.application_data.size()),
+      .incarnation = hello.incarnation,
+  };
+  const WireResumption resumption = {hello.peer_incarnation, hello.epoch};
+  size_ = concatenate(
+      bytes_, bytes_of(wire),
+      hello.role == Role::kIntroduction ? hello.application_data : bytes_of(resumption));
+}
+
+PrivateData::PrivateData(const Rejection& rejection) {
+  const WireRejection wire = {
+      .preamble = {.kind = std::to_underlying(rejection.refusal)},
+      .data_length = static_cast<uint8_t>(rejection.application_data.size()),
+  };
+  size_ = concatenate(bytes_, bytes_of(wire), rejection.application_data);
+}
+
+bool is_from_engine(Bytes private_data) {
+  return private_data.size() >= kMagic.size() &&
+         std::ranges::equal(private_data.first(kMagic.size()), bytes_of(kMagic));
+}
+
+Result<Hello> parse_hello(Bytes private_data) {
+  WEFT_TRY(check_preamble(private_data, Role::kIntroduction));
+  const auto wire = WEFT_TRY(take<WireHello>(private_data));
+  if (wire.incarnation == 0 || wire.port == 0 || wire.buffer_size < kSmallestBuffer ||
+      wire.source_context >= kContextLimit) {
+    return fail(FI_WEFT_E_MALFORMED);
+  }
+  Hello hello = {
+      .role = static_cast<Role>(wire.preamble.kind),
+      .rma_by_message = (wire.features & kRmaByMessage) != 0,
+      .source_context = wire.source_context,
+      .target_context = wire.target_context,
+      .port = wire.port,
+      .buffer_size = wire.buffer_size,
+      .incarnation = wire.incarnation,
+      .negotiates = (wire.features & kNegotiates) != 0,
+  };
+  if (hello.role == Role::kIntroduction) {
+    hello.application_data = WEFT_TRY(application_data(private_data, wire.data_length));
+  } else {
+    const auto resumption = WEFT_TRY(take<WireResumption>(private_data));
+    hello.peer_incarnation = resumption.peer_incarnation;
+    hello.epoch = resumption.epoch;
+  }
+  return hello;
+}
+
+Result<Rejection> parse_rejection(Bytes private_data) {
+  WEFT_TRY(check_preamble(private_data, Refusal::kNotNow));
+  const auto wire = WEFT_TRY(take<WireRejection>(private_data));
+  const Bytes data = WEFT_TRY(application_data(private_data, wire.data_length));
+  return Rejection{static_cast<Refusal>(wire.preamble.kind), data};
+}
+
+Refusal refusal_for(Error error) {
+  return error.code() == FI_WEFT_E_WIRE_VERSION ? Refusal::kVersion : Refusal::kMismatch;
+}
+
+Error Rejection::error() const {
+  switch (refusal) {
+    case Refusal::kApplication:
+      return Error(FI_WEFT_E_REJECTED);
+    case Refusal::kVersion:
+      return Error(FI_WEFT_E_WIRE_VERSION);
+    case Refusal::kMismatch:
+      return Error(FI_WEFT_E_PROTOCOL_MISMATCH);
+    case Refusal::kNoSuchContext:
+      return Error(FI_WEFT_E_NO_SUCH_CONTEXT);
+    case Refusal::kNoSuchSession:
+      return Error(FI_WEFT_E_PEER_RESTARTED);
+    default:
+      return Error(FI_WEFT_E_REJECTED_RESOURCES);
+  }
+}
+
+}  // namespace weft::rc

@@ -1,0 +1,92 @@
+// The private data of an engine's connection requests, acceptances and rejections.
+// docs/protocol.md is the specification.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/error.hpp"
+#include "verbs/cm_id.hpp"
+
+namespace weft::rc {
+
+inline constexpr uint8_t kWireVersion = 1;
+
+using Bytes = std::span<const std::byte>;
+
+/// Whom a request is for.
+enum class Role : uint8_t {
+  kPeer,          ///< Another RDM endpoint, or the far end of an established MSG connection.
+  kSelfCallee,    ///< The half of an endpoint's session with itself that did not start it.
+  kSelfCaller,    ///< The half that did.
+  kIntroduction,  ///< A passive endpoint: this is fi_connect, or the answer to it.
+};
+
+/// A request or an acceptance, as its sender sees things.
+struct Hello {
+  Role role = Role::kPeer;
+  /// RMA toward the sender must travel as messages.
+  bool rma_by_message = false;
+  uint8_t source_context = 0;
+  uint8_t target_context = 0;
+  uint16_t port = 0;  ///< Where the sender listens.
+  uint32_t buffer_size = 0;
+  uint64_t incarnation = 0;
+
+  // With any role but kIntroduction:
+  uint64_t peer_incarnation = 0;  ///< Zero if the sender hasn't learnt it.
+  uint32_t epoch = 0;
+
+  // With kIntroduction:
+  Bytes application_data;
+
+  /// The sender answers a request to withdraw an offer, and obeys a throttle that stops messages.
+  bool negotiates = false;
+};
+
+enum class Refusal : uint8_t {
+  kApplication,  ///< fi_reject.
+  kVersion,      ///< The caller speaks another wire version.
+  kMismatch,     ///< One end is an RDM endpoint, a plain MSG endpoint or a stranger, and the other
+                 ///< isn't.
+  kNoSuchContext,  ///< The target context is out of range.
+  kNoSuchSession,  ///< The caller would resume a session that this end doesn't have.
+  kCrossed,        ///< This end has a request or a link that takes precedence. Wait for it.
+  kNotNow,         ///< The context isn't enabled yet, or resources ran out. Try again.
+};
+
+struct Rejection {
+  Refusal refusal = Refusal::kNotNow;
+  Bytes application_data;
+
+  /// What the refused caller reports.
+  Error error() const;
+};
+
+class PrivateData {
+ public:
+  explicit PrivateData(const Hello& hello);
+  explicit PrivateData(const Rejection& rejection);
+
+  Bytes bytes() const { return {bytes_.data(), size_}; }
+
+ private:
+  std::array<std::byte, verbs::kConnectDataLimit> bytes_ = {};
+  size_t size_ = 0;
+};
+
+/// True if an engine of any version wrote it. A plain MSG endpoint's data starts with a length that
+/// can't be the engine's first byte.
+bool is_from_engine(Bytes private_data);
+
+// These fail with FI_WEFT_E_PROTOCOL_MISMATCH, FI_WEFT_E_WIRE_VERSION or FI_WEFT_E_MALFORMED, and
+// log nothing. The results point into `private_data`.
+Result<Hello> parse_hello(Bytes private_data);
+Result<Rejection> parse_rejection(Bytes private_data);
+
+/// The answer to a request that parse_hello() failed on.
+Refusal refusal_for(Error error);
+
+}  // namespace weft::rc

@@ -1,0 +1,181 @@
+// What the RC lanes of one worker share on one port: a hardware CQ, a shared receive queue and the
+// buffers. Its progress takes a batch of completions, and then runs the lanes that they woke.
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "transport/rc/lane.hpp"
+#include "transport/rc/receive_ring.hpp"
+#include "verbs/path_events.hpp"
+
+namespace weft::rc {
+
+class Interface final : public transport::Interface, verbs::DeviceHandler {
+ public:
+  static constexpr uint32_t kFewestReceives = 2;
+
+  /// The receive buffers to try first. An endpoint with a single peer needs fewer.
+  static uint32_t wanted_depth(const Domain& domain, bool single_peer);
+  /// The bytes that an interface pins for this many receive buffers, and its send buffers.
+  static size_t pinned_for(const Settings& settings, size_t receive_depth);
+
+  Interface(Domain& domain, transport::InterfaceUser& user, uint32_t receive_depth);
+  /// Pins the buffers. If that fails, the result is a smaller depth for another interface to try.
+  Result<std::optional<uint32_t>> pin_buffers();
+  /// Every lane's user will be a `User`.
+  template <typename User>
+  Result<> start() {
+    take_ = &Interface::take<User>;
+    return open_queues();
+  }
+
+  // ---- For the worker
+
+  template <typename User>
+  [[gnu::always_inline]] void progress() noexcept;
+  /// As Driver::arm().
+  bool arm() noexcept;
+  std::array<int, 2> descriptors() const { return events_.descriptors(); }
+
+  Result<memory::Registration> pin(const void* address, size_t length, memory::Use use) override {
+    return cache_.acquire(address, length, use);
+  }
+  void read_mail() override;
+
+  // ---- For the lanes
+
+  Domain& domain() const { return domain_; }
+  SendPool& send_pool() { return send_pool_; }
+  /// Requests on one link, and of how many one is signalled.
+  uint32_t link_depth() const { return link_depth_; }
+  uint32_t signal_period() const;
+  uint64_t largest_transfer() const { return largest_transfer_; }
+  ibv_qp_init_attr link_attributes() const;
+
+  void add(Lane& lane) { lanes_.push_back(lane); }
+  void add(Link& link);
+  /// Takes over a link that has drained.
+  void retire(Link& link);
+  /// Wakes the lane once others have given back slots or buffers, or at the next tick.
+  void starve(Lane& lane);
+  void defer(Lane& lane);
+  /// Brings slots back from quiet links, once for each time that they run short.
+  void reclaim_slots();
+  /// Has the lane acknowledge once the completions at hand have been handed over.
+  [[gnu::always_inline]] void acknowledge_after_batch(Lane& lane) {
+    Lane* earlier = std::exchange(to_acknowledge_, &lane);
+    if (earlier != nullptr && earlier != &lane) [[unlikely]]
+      earlier->acknowledge_later();
+  }
+
+  // ---- For the event thread. Leaving mail never allocates, and is done under the control mutex.
+
+  std::unique_lock<std::recursive_mutex> lock_control() const;
+  void post_news(Connector& connector);
+  void post_failure(Error error);
+  bool is_port_down() const { return is_port_down_; }
+
+ private:
+  static constexpr int kBatch = 16;
+
+  /// The kinds of mail. Only news needs the control mutex to be read.
+  enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4 };
+
+  Result<> open_queues();
+  void read_news();
+  bool progress_with_chores() noexcept;
+  template <typename User>
+  [[gnu::noinline]] void take(const ibv_wc* next, const ibv_wc* end) noexcept;
+  template <typename User>
+  [[gnu::always_inline]] bool try_take(const ibv_wc& completion);
+  bool take_slowly(const ibv_wc& completion) noexcept;
+  void finish_batch() noexcept;
+  void run_lanes() override;
+  void wake_starved() {
+    has_chores_ |= !starved_.empty();
+    runnable_.splice(runnable_.end(), starved_);
+  }
+
+  void start_ticking() override;
+  void on_tick_timer() { events_.send_mail(kTick); }
+  void tick();
+  void start_keepalive();
+  void on_keepalive_timer() { events_.send_mail(kKeepalive); }
+  void probe_idle_links();
+  void on_device_event(const verbs::DeviceEvent& event) override;
+  void fail(Error error);
+
+  // The links must go before the queues, and the queues before the buffers.
+  Lane* to_acknowledge_ = nullptr;
+  SendPool send_pool_;
+  ReceiveRing ring_;
+  verbs::PathEvents events_;
+  LinkTable links_;
+  std::array<ibv_wc, kBatch> completions_ = {};
+  std::span<const ibv_wc> untaken_;  // Completions that found no memory.
+  void (Interface::*take_)(const ibv_wc*, const ibv_wc*) noexcept = nullptr;
+
+  Domain& domain_;
+  transport::InterfaceUser& user_;
+  uint32_t receive_depth_;
+  uint32_t link_depth_;
+  uint64_t largest_transfer_;
+  memory::RegistrationCache cache_;
+  List<Lane, OfInterface> lanes_;
+  List<transport::Lane, transport::Runnable> starved_;
+  bool is_reclaiming_ = false;
+  bool keeps_alive_ = false;
+  // A tick judges the peers' silence, so it waits until what they have sent has been taken. This
+  // is how many more batches it waits at most, or zero if none is due.
+  int tick_due_in_ = 0;
+
+  // Under the control mutex.
+  List<Connector, WithNews> news_;
+  Error posted_failure_;
+  bool is_port_down_ = false;
+
+  verbs::Timer tick_timer_;
+  verbs::Timer keepalive_timer_;
+  verbs::DeviceWatch watch_;
+};
+
+template <typename User>
+inline void Interface::progress() noexcept {
+  if (has_chores_ || events_.has_mail()) [[unlikely]] {
+    progress_with_chores();
+    return;
+  }
+  const int count = events_.queue().poll(completions_.data(), kBatch);
+  if (count > 0) return take<User>(completions_.data(), completions_.data() + count);
+  if (count < 0) [[unlikely]]
+    fail(Error(FI_WEFT_E_POLL_CQ, EIO));
+}
+
+template <typename User>
+void Interface::take(const ibv_wc* next, const ibv_wc* end) noexcept {
+  for (; next != end; ++next) {
+    if (!try_take<User>(*next) && !take_slowly(*next)) [[unlikely]] {
+      untaken_ = {next, end};
+      has_chores_ = true;
+      break;
+    }
+  }
+  if (to_acknowledge_ != nullptr || has_chores_ || ring_.needs_repost()) finish_batch();
+}
+
+template <typename User>
+inline bool Interface::try_take(const ibv_wc& completion) {
+  if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV) [[unlikely]]
+    return false;
+  const Link* link = links_.find(completion.qp_num);
+  if (link == nullptr || link->short_lane == nullptr) [[unlikely]]
+    return false;
+  ReceiveRing::Slot& slot = ReceiveRing::slot_of(completion);
+  if (!link->short_lane->try_receive<User>(slot.bytes(), completion.byte_len, *this)) [[unlikely]]
+    return false;
+  ring_.spend(slot);
+  return true;
+}
+
+}  // namespace weft::rc

@@ -1,0 +1,476 @@
+// Posting a lane's requests, retiring them as the peer is known to have them, and taking frames.
+#include "transport/rc/lane.hpp"
+
+#include "base/check.hpp"
+#include "base/log.hpp"
+#include "transport/rc/interface.hpp"
+#include "transport/rc/listener.hpp"
+
+namespace weft::rc {
+
+using Kind = Packet::Kind;
+using wire::Type;
+
+namespace {
+
+constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
+/// Any header, and some payload.
+constexpr uint32_t kShortestFragment = 64;
+
+}  // namespace
+
+Lane::Lane(LaneFactory& factory, const PeerKey& key)
+    : transport::Lane(factory.interface(), key.peer, key.peer_context,
+                      key.peer_role == Role::kSelfCaller),
+      signal_period_(factory.interface().signal_period()),
+      until_signal_(signal_period_),
+      pool_(factory.interface().send_pool()),
+      depth_(factory.interface().link_depth()),
+      connector_(factory, *this, key) {
+  terms_.inline_size = static_cast<uint32_t>(pool_.inline_limit());
+  terms_.copy_size = static_cast<uint32_t>(pool_.buffers().buffer_size());
+  terms_.largest_key = UINT32_MAX;
+}
+
+Interface& Lane::interface() const { return static_cast<Interface&>(interface_); }
+
+void Lane::enter(State state) {
+  state_ = state;
+  const bool has_link = state == State::kResuming || state == State::kReady;
+  queue_pair_ = has_link ? link_->queue_pair() : nullptr;
+  if (state != State::kReady) close_short_path();
+  wake();
+}
+
+void Lane::make_due(Due request) {
+  due_ |= request;
+  wake();
+}
+
+// ---- Sending
+
+/// The rest of send_reserved(), for a message that is longer, or whose end somebody waits for.
+void Lane::send_followed(Packet& packet, const void* payload, uint64_t flags) {
+  transport::copy_bytes(packet.storage + sizeof(wire::Header), payload,
+                        packet.length - sizeof(wire::Header));
+  const bool reports = (flags & FI_COMPLETION) != 0 || packet.report.counter != nullptr;
+  const Level level = reports ? transport::level_for(flags) : Level::kNone;
+  packet.state = {
+      .kind = Kind::kFrame, .level = level, .must_drain = !reports || (flags & kInjectCall) != 0};
+  if (level == Level::kCounted) {
+    packet.storage[0] |= std::byte{wire::kWantsAck};
+    await_count(packet);
+  }
+  post_inline(packet, level == Level::kArrived);
+  if (level == Level::kPosted && queue_pair_ != nullptr) complete(packet, {});
+}
+
+void Lane::run() noexcept {
+  if (state_ == State::kEnded) return user_->on_disposable();
+  if (!draining_.empty()) mark_links();
+  if (queue_pair_ == nullptr) return;
+
+  is_blocked_ = false;
+  const bool inline_only =
+      pool_.is_out_of_buffers() && buffers_held_ == 0 && terms_.inline_size >= kShortestFragment;
+  terms_.fragment_size = inline_only ? terms_.inline_size : terms_.largest_frame;
+  const bool is_current = ((due_ & kResume) == 0 && replay_.empty()) || catch_up();
+  const bool is_clear = is_current && state_ == State::kReady && user_->on_writable();
+  if (due_ != 0) post_due();
+  ring();
+  short_limit_ = is_clear && state_ == State::kReady ? depth_ : 0;
+}
+
+/// Posts what must come before anything new on a new link. False if some of it has to wait.
+bool Lane::catch_up() {
+  if ((due_ & kResume) != 0) {
+    if (!post_notice(Type::kResume, received_ - link_->frames)) return false;
+    due_ &= ~kResume;
+    link_->short_lane = is_violated_ ? nullptr : this;
+  }
+  while (state_ == State::kReady && !replay_.empty() && has_room()) {
+    ++connector_.factory().statistics().replays;
+    Packet& packet = replay_.pop();
+    stage(packet, packet.state.level == Level::kArrived);
+  }
+  return replay_.empty();
+}
+
+void Lane::post_due() {
+  // Any frame would have carried the acknowledgement.
+  if ((due_ & (kAck | kResume)) == kAck) post_notice(Type::kAck, 0);
+  if ((due_ & kProbe) == 0) return;
+  if (posted_ == 0 || until_signal_ != signal_period_) {
+    // A probe gives slots back, so it may go beyond the lane's share of them.
+    if (pool_.chain_is_full()) ring();
+    if (queue_pair_ == nullptr || posted_ >= depth_) return;
+    Packet* probe = pool_.has_slot_for_probe() ? make_packet(Kind::kProbe, 0, false, {}) : nullptr;
+    if (probe == nullptr) return wait_for_resources();
+    probe->rdma = {};
+    stage(*probe, true);
+  }
+  due_ &= ~kProbe;
+}
+
+bool Lane::post_notice(Type type, uint32_t data) {
+  const bool needs_buffer = sizeof(wire::Header) > terms_.inline_size;
+  Packet* packet =
+      has_room() ? make_packet(Kind::kNotice, sizeof(wire::Header), needs_buffer, {}) : nullptr;
+  if (packet == nullptr) return false;
+  const wire::Header header = {wire::control(type), data};
+  std::memcpy(packet->bytes(), &header, sizeof header);
+  stage(*packet, false);
+  return true;
+}
+
+[[gnu::flatten]] bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
+  const size_t length = sizeof frame.header + frame.body.size() + frame.length;
+  Packet* packet = has_room()
+                       ? make_packet(Kind::kFrame, length, length > terms_.inline_size, delivery)
+                       : nullptr;
+  if (packet == nullptr) return false;
+  std::byte* out = packet->bytes();
+  std::memcpy(out, &frame.header, sizeof frame.header);
+  out += sizeof frame.header;
+  if (!frame.body.empty()) out = std::ranges::copy(frame.body, out).out;
+  if (frame.length != 0) frame.payload->gather(frame.offset, {out, frame.length});
+  stage(*packet, delivery.is_awaited);
+  return true;
+}
+
+bool Lane::put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
+  return transfer(Kind::kWrite, local, remote, offset, delivery);
+}
+
+bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
+  return transfer(Kind::kRead, local, remote, offset, delivery);
+}
+
+[[gnu::flatten]] bool Lane::transfer(Kind kind, const Iov& local, const Iov& remote,
+                                     uint64_t& offset, Delivery delivery) {
+  if (!has_room()) return false;
+  const bool writes = kind == Kind::kWrite;
+  const bool inline_only = writes && terms_.fragment_size != terms_.largest_frame;
+  const Iov::Entry there = remote.from(offset);
+  const Iov::Entry here =
+      local.has_keys ? local.from(offset)
+                     : Iov::Entry{.length = inline_only ? terms_.inline_size : terms_.copy_size};
+  const uint64_t length = std::min({there.length, here.length, interface().largest_transfer()});
+  const bool needs_buffer = !local.has_keys && length > (writes ? terms_.inline_size : 0);
+  Packet* packet = make_packet(length == 0 ? Kind::kProbe : kind, length, needs_buffer, delivery);
+  if (packet == nullptr) return false;
+
+  packet->rdma = {here.address,
+                  there.address,
+                  static_cast<uint32_t>(here.key),
+                  static_cast<uint32_t>(there.key),
+                  &local,
+                  offset,
+                  ++transfers_};
+  if (writes && !local.has_keys) local.gather(offset, {packet->bytes(), length});
+  offset += length;
+  stage(*packet, delivery.is_awaited);
+  return true;
+}
+
+bool Lane::flush(transport::Tracker& tracker) {
+  uint64_t offset = 0;
+  static const Iov kNothing = {};
+  return put(kNothing, kNothing, offset, {.tracker = &tracker, .level = Level::kArrived});
+}
+
+bool Lane::say_goodbye() {
+  if (!send({{wire::control(Type::kGoodbye), received_}}, {.is_reply = true})) return false;
+  due_ |= kProbe;
+  return true;
+}
+
+bool Lane::defer(uint32_t waiting) {
+  if (queue_pair_ == nullptr || waiting + 1 >= SendPool::kChainLimit || posted_ + waiting >= depth_)
+    return false;
+  interface().defer(*this);
+  return true;
+}
+
+bool Lane::has_room() {
+  if (pool_.chain_is_full()) [[unlikely]]
+    ring();
+  if (posted_ >= depth_ || queue_pair_ == nullptr) [[unlikely]] {
+    is_blocked_ = true;
+    return false;
+  }
+  if (!pool_.slots_are_scarce()) [[likely]]
+    return true;
+  interface().reclaim_slots();
+  if (pool_.has_slot_for(posted_)) return true;
+  wait_for_resources();
+  return false;
+}
+
+Packet* Lane::make_packet(Kind kind, size_t length, bool needs_buffer, Delivery delivery) {
+  const bool lacks_buffer = needs_buffer && !pool_.has_buffer_for(buffers_held_);
+  Packet* packet = lacks_buffer ? nullptr : pool_.take_packet();
+  if (packet == nullptr) [[unlikely]] {
+    wait_for_resources();
+    return nullptr;
+  }
+  packet->state = {kind, delivery.level, delivery.must_drain, delivery.is_reply};
+  packet->length = static_cast<uint32_t>(length);
+  packet->report.flags = delivery.flags_if_lost;
+  packet->tracker = delivery.tracker;
+  if (delivery.tracker != nullptr) ++delivery.tracker->holds;
+  if (needs_buffer) {
+    packet->buffer = pool_.buffers().take();
+    ++buffers_held_;
+  }
+  return packet;
+}
+
+/// A lane that its own completion will wake stays off the interface's list. Otherwise every
+/// completion of a healthy peer's would have all the stalled ones try again.
+[[gnu::noinline]] void Lane::wait_for_resources() {
+  is_blocked_ = true;
+  if (!has_signalled_request()) return interface().starve(*this);
+  want_tick();
+}
+
+/// Adds the packet to the log, and to the chain that ring() posts. One in a buffer is always
+/// signalled, so that a quiet link holds no buffer.
+void Lane::stage(Packet& packet, bool signalled) {
+  if (packet.is_send()) {
+    auto& header = *reinterpret_cast<wire::Header*>(packet.bytes());
+    header.control = (header.control & UINT8_MAX) | received_ << wire::kAckShift;
+    packet.state.must_drain |= (due_ & (is_closing_ ? kAckMustDrain : kAck)) != 0;
+    due_ &= ~(kAck | kAckMustDrain);
+  }
+  if (packet.state.kind == Kind::kFrame) packet.sequence = ++sent_;
+  if (packet.state.level == Level::kCounted) await_count(packet);
+  if (packet.state.level == Level::kPosted && first_at_posted_level_ == nullptr)
+    first_at_posted_level_ = &packet;
+
+  signalled = signalled || packet.buffer != nullptr || packet.state.kind == Kind::kProbe ||
+              pool_.slots_are_scarce() || --until_signal_ == 0;
+  if (signalled) until_signal_ = signal_period_;
+  log_.push(packet);
+  ++posted_;
+  pool_.chain(packet, signalled);
+}
+
+void Lane::await_count(Packet& packet) {
+  packet.is_retired = false;
+  unacknowledged_.push(packet);
+  want_tick();
+}
+
+[[gnu::noinline]] void Lane::ring() {
+  ibv_send_wr* chain = pool_.take_chain();
+  if (chain == nullptr) return;
+  Packet* packet = std::exchange(first_at_posted_level_, nullptr);
+  if (const int status = ibv_post_send(queue_pair_, chain, pool_.refused()); status != 0)
+    return on_post_failed(status);
+  for (; packet != nullptr; packet = packet->next) {
+    if (packet->state.level == Level::kPosted) complete(*packet, {});
+  }
+}
+
+[[gnu::cold]] void Lane::on_post_failed(int status) {
+  (void)check_status(FI_WEFT_E_POST_SEND, status);
+  // The log now holds packets that will never be flushed, so the flush proves nothing.
+  link_->vouches = false;
+  break_link(*link_);
+}
+
+// ---- Completing
+
+void Lane::on_sent(Link& link, const ibv_wc& completion) {
+  if (completion.status != IBV_WC_SUCCESS || completion.wr_id == 0) [[unlikely]]
+    return on_send_failed(link, completion);
+  retire_until(reinterpret_cast<const Packet*>(completion.wr_id)->next);
+  // The lag of a peer that says nothing must not wrap round to zero.
+  if (peer_lag() > kCountMask / 2) heard_ += (kCountMask / 4) << wire::kAckShift;
+  if (repeats_.place == 0) repeats_.count = 0;
+  if (is_blocked_ || due_ != 0) wake();
+}
+
+/// Retires the log up to `end`, or all of it if that is null.
+void Lane::retire_until(Packet* end) {
+  uint32_t count = 0;
+  for (Packet* packet = log_.pop_until(end); packet != end;) {
+    // Those that nobody follows are linked already, and go back to the pool as one run.
+    Packet* const first = packet;
+    Packet* last = nullptr;
+    for (; packet != end && packet->state.level == Level::kNone && packet->buffer == nullptr;
+         ++count) {
+      last = std::exchange(packet, packet->next);
+    }
+    if (last != nullptr) pool_.give(*first, *last);
+    if (packet == end) break;
+    retire(*std::exchange(packet, packet->next));
+    ++count;
+  }
+  posted_ -= count;
+  pool_.give_slots(count);
+}
+
+[[gnu::flatten]] void Lane::retire(Packet& packet) {
+  if (packet.buffer != nullptr) {
+    if (packet.state.kind == Kind::kRead)
+      packet.rdma.iov->scatter(packet.rdma.offset, {packet.bytes(), packet.length});
+    release_buffer(packet);
+  }
+  if (packet.state.level == Level::kCounted) {
+    packet.is_retired = true;
+    return;
+  }
+  if (packet.state.level != Level::kNone) complete(packet, {});
+  pool_.give(packet);
+}
+
+/// The frames that the peer has yet to acknowledge. When a frame of its own has just come, that is
+/// far less than kCountMask: it has no more buffers than that.
+uint32_t Lane::peer_lag() const { return (sent_ - (heard_ >> wire::kAckShift)) & kCountMask; }
+
+[[gnu::flatten]] void Lane::complete_counted() {
+  const uint32_t lag = peer_lag();
+  while (!unacknowledged_.empty() && sent_ - unacknowledged_.front()->sequence >= lag) {
+    Packet& packet = unacknowledged_.pop();
+    complete(packet, {});
+    packet.report.flags = 0;
+    packet.state.must_drain = false;
+    if (packet.is_retired) pool_.give(packet);
+  }
+}
+
+void Lane::complete(Packet& packet, Error error) {
+  // The application now takes it as sent.
+  if (std::exchange(packet.state.level, Level::kNone) == Level::kPosted)
+    packet.state.must_drain = true;
+  if (packet.tracker == nullptr) return user_->on_report(packet.report, error);
+  user_->on_complete(*std::exchange(packet.tracker, nullptr), error);
+}
+
+/// Frees a packet that is on no list, and will never arrive.
+void Lane::lose(Packet& packet, Error error) {
+  if (packet.state.level != Level::kNone) {
+    complete(packet, error);
+  } else if (packet.report.flags != 0) {
+    user_->on_report({.flags = packet.report.flags}, error);
+  }
+  if (packet.buffer != nullptr) release_buffer(packet);
+  pool_.give(packet);
+}
+
+void Lane::release_buffer(Packet& packet) {
+  pool_.buffers().give(*std::exchange(packet.buffer, nullptr));
+  --buffers_held_;
+  has_advanced_ = true;
+}
+
+// ---- Receiving
+
+void Lane::receive(Link& link, wire::Bytes bytes) {
+  if (is_violated_ || take_frame(link, bytes)) return;
+  WEFT_WARN("ending the session with %s: a malformed frame of %zu bytes, of type %u",
+            address().text().c_str(), bytes.size(),
+            bytes.empty() ? 0 : std::to_integer<uint32_t>(bytes[0]) & wire::kTypeMask);
+  is_violated_ = true;
+  end(Error(FI_WEFT_E_MALFORMED));
+  for (Link& each : draining_) each.short_lane = nullptr;
+}
+
+Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
+  if (bytes.size() < sizeof(wire::Header)) return fail(FI_WEFT_E_MALFORMED);
+  const auto& header = *reinterpret_cast<const wire::Header*>(bytes.data());
+  const uint32_t control = header.control;
+  const Type type = wire::type_of(control);
+  hear(control);
+  if (type < Type::kGoodbye) {
+    WEFT_TRY(user_->on_frame(bytes));
+  } else if (bytes.size() != sizeof header) {
+    return fail(FI_WEFT_E_MALFORMED);
+  } else if (type == Type::kGoodbye) {
+    final_count_ = header.data;
+    if (ending_) ending_ = Error(FI_WEFT_E_PEER_CLOSED);
+    end(Error(FI_WEFT_E_PEER_CLOSED));
+  } else if (type == Type::kResume) {
+    link.peer_count = header.data;
+    try_to_resume();
+  }
+  if (wire::is_counted(type)) {
+    ++received_;
+    ++link.frames;
+  }
+  if ((control & wire::kWantsAck) != 0) make_due(kAck);
+  return {};
+}
+
+// ---- What is under way
+
+Packet* Lane::find_packet(const auto& test) const {
+  for (Packet* packet : {log_.front(), in_doubt_.front(), replay_.front()}) {
+    for (; packet != nullptr; packet = packet->next) {
+      if (test(*packet)) return packet;
+    }
+  }
+  Packet* packet = unacknowledged_.front();
+  while (packet != nullptr && !(packet->is_retired && test(*packet)))
+    packet = packet->next_unacknowledged;
+  return packet;
+}
+
+bool Lane::has(Pending what) const {
+  switch (what) {
+    case Pending::kConnection:
+      return queue_pair_ != nullptr;
+    case Pending::kAnything:
+      return queue_pair_ != nullptr && posted_ != 0;
+    case Pending::kUncountedFrames:
+      return peer_lag() != 0;
+    case Pending::kAwaitedCounts:
+      return !unacknowledged_.empty();
+    case Pending::kCompletions:
+      return find_packet([](const Packet& each) { return each.state.level != Level::kNone; });
+    case Pending::kMustDrain:
+      return (due_ & kAckMustDrain) != 0 || find_packet([](const Packet& each) {
+               return each.state.must_drain &&
+                      !(each.state.level == Level::kCounted && each.is_retired);
+             });
+  }
+  std::unreachable();
+}
+
+const Report* Lane::track(void* context, transport::Tracker& tracker) {
+  Packet* packet = find_packet([context](const Packet& each) {
+    return each.tracker == nullptr && each.state.level != Level::kNone &&
+           each.report.context == context;
+  });
+  if (packet == nullptr) return nullptr;
+  packet->tracker = &tracker;
+  ++tracker.holds;
+  return &packet->report;
+}
+
+void Lane::poll_arrivals() {
+  if (until_signal_ != signal_period_) make_due(kProbe);
+}
+
+void Lane::set_closing(bool closing) {
+  is_closing_ = closing;
+  if (closing && (due_ & kAck) != 0) due_ |= kAckMustDrain;
+}
+
+bool Lane::tick() {
+  for (Link& link : draining_) link.ticks = std::min(link.ticks + 1, UINT8_MAX);
+  has_advanced_ = false;
+  const bool waits = user_->on_tick() || !unacknowledged_.empty() || !in_doubt_.empty();
+  // A signalled request that is still out will find a dead peer by itself.
+  if (waits && !has_signalled_request()) make_due(kProbe);
+  return waits || buffers_held_ != 0;
+}
+
+void Lane::keep_alive() {
+  const bool is_idle = std::exchange(received_at_keepalive_, received_) == received_;
+  if (is_idle && queue_pair_ != nullptr && !has_signalled_request()) make_due(kProbe);
+}
+
+}  // namespace weft::rc

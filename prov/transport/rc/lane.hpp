@@ -1,0 +1,239 @@
+// A lane over RC queue pairs. It keeps every request in a log until the peer has it, so it outlives
+// its links. lane.cpp posts and retires, and repair.cpp replaces a link that has failed.
+#pragma once
+
+#include <optional>
+
+#include "transport/rc/connector.hpp"
+#include "transport/rc/send_pool.hpp"
+
+namespace weft::rc {
+
+class Interface;
+class LaneFactory;
+struct OfInterface;
+
+class Lane final : public transport::Lane, public Hook<OfInterface> {
+ public:
+  using Delivery = transport::Delivery;
+  using Iov = transport::Iov;
+
+  /// Either thread makes it, under the control mutex.
+  Lane(LaneFactory& factory, const PeerKey& key);
+
+  // ---- The short path
+
+  /// A packet for a frame with this much payload, or null if the frame can't go out at once.
+  [[gnu::always_inline]] Packet* try_reserve(size_t length) {
+    return posted_ < short_limit_ ? pool_.try_take_inline(length) : nullptr;
+  }
+  /// `flags` are the call's.
+  [[gnu::always_inline]] void send_reserved(Packet& packet, wire::Header header,
+                                            const void* payload, size_t length, uint64_t flags,
+                                            Counter* counter, void* context);
+  /// Declines, without a trace, all but an acknowledgement and a message that the user can take at
+  /// once.
+  template <typename User>
+  [[gnu::always_inline]] bool try_receive(const std::byte* bytes, size_t length, auto& interface);
+  [[gnu::always_inline]] bool try_acknowledge();
+
+  // ---- transport::Lane
+
+  bool send(const transport::OutgoingFrame& frame, Delivery delivery) override;
+  bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
+  bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
+  bool flush(transport::Tracker& tracker) override;
+  bool say_goodbye() override;
+  void run() noexcept override;
+  bool defer(uint32_t waiting) override;
+  bool has(Pending what) const override;
+  void poll_arrivals() override;
+  void set_closing(bool closing) override;
+  const Report* track(void* context, transport::Tracker& tracker) override;
+  void end(Error reason) override;
+  void abandon(Error reason) override;
+
+  // ---- For its interface and its factory
+
+  Connector& connector() { return connector_; }
+  /// Tells the user of the lane, the first time.
+  void open();
+  /// Takes in what the connector has done. Under the control mutex.
+  void read_news();
+  /// May throw std::bad_alloc, and can then be called again with the same frame.
+  void receive(Link& link, wire::Bytes bytes);
+  void on_sent(Link& link, const ibv_wc& completion);
+  /// Fails the link, and starts draining it.
+  void break_link(Link& link);
+  void acknowledge_later() { make_due(kAck); }
+  /// True if it needs another tick.
+  bool tick();
+  /// The buffers that it holds, if it has given none back since the last tick. Other completions
+  /// prove nothing: the device of a peer that doesn't poll still answers probes.
+  uint32_t stalled_buffers() const { return has_advanced_ ? 0 : buffers_held_; }
+  /// Probes the link if the peer has sent nothing since the last call.
+  void keep_alive();
+
+ private:
+  enum class State : uint8_t {
+    kConnecting,  ///< It has no link to post on. Earlier ones may still be draining.
+    kResuming,    ///< It has one, but frames are in doubt until the peer's count comes.
+    kReady,
+    kEnding,  ///< Its last links are draining.
+    kEnded,
+  };
+
+  /// Requests of the lane's own that are to be posted.
+  enum Due : uint8_t { kAck = 1, kAckMustDrain = 2, kResume = 4, kProbe = 8 };
+
+  // lane.cpp
+  Interface& interface() const;
+  void enter(State state);
+  void make_due(Due request);
+  [[gnu::always_inline]] void post_inline(Packet& packet, bool signalled);
+  void send_followed(Packet& packet, const void* payload, uint64_t flags);
+  bool catch_up();
+  void post_due();
+  bool post_notice(wire::Type type, uint32_t data);
+  bool transfer(Packet::Kind kind, const Iov& local, const Iov& remote, uint64_t& offset,
+                Delivery delivery);
+  bool has_room();
+  Packet* make_packet(Packet::Kind kind, size_t length, bool needs_buffer, Delivery delivery);
+  void wait_for_resources();
+  bool has_signalled_request() const { return posted_ > signal_period_ - until_signal_; }
+  void stage(Packet& packet, bool signalled);
+  void await_count(Packet& packet);
+  void ring();
+  void on_post_failed(int status);
+  void retire_until(Packet* end);
+  void retire(Packet& packet);
+  [[gnu::always_inline]] void hear(uint32_t control) {
+    heard_ = control;
+    if (!unacknowledged_.empty()) complete_counted();
+  }
+  uint32_t peer_lag() const;
+  void complete_counted();
+  void complete(Packet& packet, Error error);
+  void lose(Packet& packet, Error error);
+  void release_buffer(Packet& packet);
+  Packet* find_packet(const auto& test) const;
+  Result<> take_frame(Link& link, wire::Bytes bytes);
+
+  // repair.cpp
+  void on_send_failed(Link& link, const ibv_wc& completion);
+  void mark_links();
+  void on_drained(Link& link);
+  void move_log_into_doubt();
+  void note_failure_at(const Packet& packet);
+  void try_to_resume();
+  uint32_t frames_in_doubt() const;
+  bool confirm(uint32_t count);
+  void prepare_replay();
+  void fail_everything();
+
+  // What a small message touches comes first.
+  uint32_t posted_ = 0;  // Requests on the link.
+  uint32_t signal_period_;
+  uint32_t until_signal_;  // Requests that may yet go unsignalled.
+  uint32_t sent_ = 0;      // Frames, as the peer counts them.
+  uint32_t received_ = 0;
+  uint32_t heard_ = 0;            // The control word of the peer's last frame, with its count.
+  ibv_qp* queue_pair_ = nullptr;  // Null unless it is resuming or ready.
+  SendPool& pool_;
+  Fifo<Packet> log_;  // Posted, in order.
+  Fifo<Packet, &Packet::next_unacknowledged> unacknowledged_;
+
+  State state_ = State::kConnecting;
+  uint8_t due_ = 0;
+  bool is_blocked_ = false;    // It has turned something away for lack of room.
+  bool has_advanced_ = false;  // It has given a buffer back since the last tick.
+  bool is_closing_ = false;
+  bool has_had_link_ = false;
+  bool is_violated_ = false;  // The peer broke the protocol, so nothing more from it is believed.
+  uint32_t depth_;
+  uint32_t buffers_held_ = 0;
+  uint32_t received_at_keepalive_ = 0;
+  uint64_t transfers_ = uint64_t{1} << 32;   // Above every frame's number.
+  Packet* first_at_posted_level_ = nullptr;  // In the chain that is being built.
+
+  Fifo<Packet> in_doubt_;  // On a link that failed. The peer's count says which arrived.
+  Fifo<Packet> replay_;    // To be posted again.
+  Link* link_ = nullptr;
+  LinkList current_;  // Owns link_.
+  LinkList draining_;
+  /// Links in a row that have each failed at the same request.
+  struct {
+    uint64_t place = 0;  // Zero for a link's own requests, where any success is headway.
+    Milliseconds since = 0;
+    uint32_t count = 0;
+    bool is_hopeless = false;
+  } repeats_;
+  std::optional<uint32_t> final_count_;  // From the peer's goodbye.
+
+  Connector connector_;
+};
+
+inline void Lane::send_reserved(Packet& packet, wire::Header header, const void* payload,
+                                size_t length, uint64_t flags, Counter* counter, void* context) {
+  header.control = header.control | received_ << wire::kAckShift;
+  std::memcpy(packet.storage, &header, sizeof header);
+  packet.length = static_cast<uint32_t>(sizeof header + length);
+  packet.sequence = ++sent_;
+  packet.report.flags = flags & (kKindFlags | FI_COMPLETION);
+
+  if ((flags & FI_COMPLETION) != 0 || counter != nullptr || !transport::is_short(length)) {
+    packet.report.context = context;
+    packet.report.counter = counter;
+    return send_followed(packet, payload, flags);
+  }
+  transport::copy_bytes(packet.storage + sizeof header, payload, length);
+  packet.state = {.kind = Packet::Kind::kFrame, .level = Level::kNone, .must_drain = true};
+  post_inline(packet, false);
+}
+
+inline void Lane::post_inline(Packet& packet, bool signalled) {
+  log_.push(packet);
+  ++posted_;
+  if (signalled || --until_signal_ == 0) {
+    signalled = true;
+    until_signal_ = signal_period_;
+  }
+  const int status =
+      ibv_post_send(queue_pair_, pool_.request_for(packet, signalled), pool_.refused());
+  if (status != 0) [[unlikely]]
+    on_post_failed(status);
+}
+
+template <typename User>
+inline bool Lane::try_receive(const std::byte* bytes, size_t length, auto& interface) {
+  if (length < sizeof(wire::Header)) [[unlikely]]
+    return false;
+  const auto& header = *reinterpret_cast<const wire::Header*>(bytes);
+  const uint32_t control = header.control;
+  if (wire::type_of(control) == wire::Type::kMessage) [[likely]] {
+    if (!static_cast<User*>(user_)->try_receive(header, length - sizeof header)) [[unlikely]]
+      return false;
+    ++received_;
+    if ((control & wire::kWantsAck) != 0) interface.acknowledge_after_batch(*this);
+  } else if (wire::type_of(control) != wire::Type::kAck || length != sizeof header) {
+    return false;
+  }
+  hear(control);
+  return true;
+}
+
+/// Every message of MPICH's asks for this.
+inline bool Lane::try_acknowledge() {
+  Packet* packet = try_reserve(0);
+  if (packet == nullptr) [[unlikely]]
+    return false;
+  const wire::Header header = {wire::control(wire::Type::kAck) | received_ << wire::kAckShift};
+  std::memcpy(packet->storage, &header, sizeof header);
+  packet->state = {.kind = Packet::Kind::kNotice, .level = Level::kNone, .must_drain = true};
+  packet->length = sizeof header;
+  packet->report.flags = 0;
+  post_inline(*packet, false);
+  return true;
+}
+
+}  // namespace weft::rc

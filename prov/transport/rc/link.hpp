@@ -1,0 +1,101 @@
+// A link: the RC queue pair that carries a lane for now.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "base/list.hpp"
+#include "transport/rc/connection.hpp"
+
+namespace weft::rc {
+
+class Lane;
+
+/// A link passes from its connector to its lane, and from there to the interface's LinkTable to be
+/// destroyed. Whichever of their lists it is on owns it.
+struct Owner;
+
+struct Link : Hook<Owner>, Pinned {
+  Link(Domain& domain, Connection::Owner& connector) : connection(domain, connector) {}
+  ibv_qp* queue_pair() const { return connection.id().queue_pair(); }
+
+  // The worker's.
+  uint32_t number = 0;  ///< The queue pair's.
+  /// The lane, for the short path, which doesn't keep `frames`. Null until our resume is posted.
+  Lane* short_lane = nullptr;
+  Lane* lane = nullptr;  ///< Null once it has drained: what arrives after that isn't counted.
+  Link* next_in_bucket = nullptr;
+  std::optional<uint32_t> peer_count;  ///< From the peer's resume.
+  uint32_t sent_before = 0;            ///< The lane's frames that earlier links carried.
+  uint32_t frames = 0;                 ///< That it has brought, which our resume leaves out.
+  uint32_t slots = 0;                  ///< CQ slots to give back when it is destroyed.
+  uint8_t ticks = 0;                   ///< Since it failed.
+  bool is_usable = false;              ///< The lane has heard that it is established.
+  bool is_marked = false;              ///< The drain marker has been posted.
+  bool vouches = false;                ///< Its next failure shows that all before it succeeded.
+  bool is_stale = false;               ///< A tick has passed since it drained.
+
+  /// The last-WQE event has come: the device will take no more receives for it.
+  std::atomic<bool> has_last_receive = false;
+  Connection connection;
+};
+
+class LinkList : public List<Link, Owner> {
+ public:
+  ~LinkList() {
+    clear_and_dispose([](Link* link) { delete link; });
+  }
+};
+
+/// An interface's links by queue pair number, which is all that a completion names.
+class LinkTable : Pinned {
+ public:
+  /// Null if there is none.
+  [[gnu::always_inline]] Link* find(uint32_t number) const {
+    Link* link = buckets_[number & mask_];
+    while (link != nullptr && link->number != number) [[unlikely]]
+      link = link->next_in_bucket;
+    return link;
+  }
+
+  void add(Link& link) noexcept;
+  bool empty() const { return count_ == 0; }
+
+  /// Visits the links of the next `count` buckets, going round the table from call to call.
+  void visit_next(size_t count, const auto& visit) {
+    for (count = std::min(count, buckets_.size()); count != 0; --count) {
+      for (Link* link = buckets_[cursor_++ & mask_]; link != nullptr; link = link->next_in_bucket)
+        visit(*link);
+    }
+  }
+  size_t bucket_count() const { return buckets_.size(); }
+
+  /// Takes over a link that has drained. One that didn't wait for the last-WQE event may still have
+  /// a receive being filled, and destroying the queue pair would discard that completion, and the
+  /// buffer with it. So the link is kept for a while.
+  void retire(Link& link);
+  bool has_retired() const { return !retired_.empty(); }
+  bool is_crowded() const { return retired_count_ > kMostRetired; }
+  bool has_due() const { return is_crowded() || (has_retired() && retired_.front().is_stale); }
+  void age_retired();
+  /// Destroys those that have waited long enough. Call it when the CQ is empty. Returns their
+  /// slots.
+  uint32_t destroy_retired();
+
+ private:
+  static constexpr size_t kMostRetired = 8;
+
+  void insert(Link& link);
+
+  std::vector<Link*> buckets_ = std::vector<Link*>(16);
+  uint32_t mask_ = 15;
+  uint32_t cursor_ = 0;
+  size_t count_ = 0;
+  size_t retired_count_ = 0;
+  LinkList retired_;
+};
+
+}  // namespace weft::rc

@@ -1,0 +1,116 @@
+// An endpoint's listener, which gives each connection request to the connector that it is for, and
+// the factory that makes the lanes of each of the endpoint's contexts.
+#pragma once
+
+#include <boost/intrusive/set.hpp>
+#include <vector>
+
+#include "transport/lane.hpp"
+#include "transport/rc/connector.hpp"
+
+namespace weft::rc {
+
+class Interface;
+class Listener;
+
+/// A MSG endpoint, as its connector sees it. These run under the control mutex.
+class ConnectionObserver {
+ public:
+  virtual void on_connected(Bytes application_data) = 0;
+  virtual void on_refused(Error error, Bytes application_data) = 0;
+  virtual void on_shutdown() = 0;
+
+ protected:
+  ~ConnectionObserver() = default;
+};
+
+/// Its lanes must be destroyed before it is.
+class LaneFactory final : public transport::LaneFactory, Pinned {
+ public:
+  struct Options {
+    uint8_t context;
+    bool rma_by_message;           ///< RMA toward this context must travel as frames.
+    bool ordered_writes;           ///< The application asked for write-after-write order.
+    ConnectionObserver* observer;  ///< Null on an RDM endpoint.
+  };
+
+  LaneFactory(Interface& interface, Listener& listener, transport::LaneOwner& owner,
+              fi_weft_statistics& statistics, const Options& options);
+  ~LaneFactory();
+
+  const Address& address() const override;
+  transport::Lane* find(const Address& address, uint8_t context) override;
+  transport::Lane& connect(const Address& address, uint8_t context, Patience patience) override;
+  void set_accepting(bool accepting) override;
+
+  // A MSG endpoint's one lane: fi_connect and fi_accept. These may throw std::bad_alloc.
+  void introduce(const Address& passive, Bytes data);
+  Result<> accept(verbs::CmId id, const rdma_conn_param& request, const Hello& hello, Bytes data);
+
+  Interface& interface() const { return interface_; }
+  Listener& listener() const { return listener_; }
+  const Options& options() const { return options_; }
+  fi_weft_statistics& statistics() const { return statistics_; }
+
+  // Under the control mutex.
+  bool is_accepting() const { return is_accepting_; }
+  /// What the application gave to fi_connect.
+  Bytes introduction() const { return introduction_; }
+  /// Makes a lane, and gives it to the owner. May throw std::bad_alloc.
+  Connector& open(const PeerKey& key);
+
+ private:
+  PeerKey key_for(const Address& address, uint8_t context) const;
+
+  Interface& interface_;
+  Listener& listener_;
+  transport::LaneOwner& owner_;
+  fi_weft_statistics& statistics_;
+  Options options_;
+  bool is_accepting_ = false;
+  std::vector<std::byte> introduction_;
+};
+
+class Listener final : verbs::CmHandler, Pinned {
+ public:
+  Listener(Domain& domain, size_t contexts, uint32_t traffic_class);
+
+  uint32_t traffic_class() const { return traffic_class_; }
+  /// Empty until it is bound.
+  const Address& address() const { return address_; }
+
+  /// Replaces an earlier address.
+  Result<> bind(const Address& address);
+  /// Does nothing the second time.
+  Result<> listen();
+
+  // Under the control mutex. A connector leaves by unlinking itself.
+  void set_factory(uint8_t context, LaneFactory* factory) { factories_[context] = factory; }
+  void add(Connector& connector) { connectors_.insert(connector); }
+  Connector* find(const PeerKey& key);
+
+ private:
+  struct KeyOf {
+    using type = PeerKey;
+    const PeerKey& operator()(const Connector& connector) const { return connector.key(); }
+  };
+
+  void on_request(verbs::CmId request, const verbs::CmEvent& event) override;
+  void on_cm_event(const verbs::CmEvent& event) override;
+  std::expected<Connector*, Refusal> connector_for(const Address& caller, const Hello& hello);
+
+  Domain& domain_;
+  uint32_t traffic_class_;
+  Address address_;
+  bool is_listening_ = false;
+  std::vector<LaneFactory*> factories_;
+  boost::intrusive::set<Connector, boost::intrusive::key_of_value<KeyOf>,
+                        boost::intrusive::constant_time_size<false>>
+      connectors_;
+  verbs::CmId id_;
+};
+
+/// Rejects a request, and destroys its id.
+void refuse_request(verbs::CmId request, Refusal refusal);
+
+}  // namespace weft::rc

@@ -1,0 +1,66 @@
+// One work request, as a lane keeps it until the peer is known to have it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "memory/buffer_pool.hpp"
+#include "transport/lane.hpp"
+
+namespace weft::rc {
+
+using transport::Level;
+
+struct Packet {
+  /// About what a NIC takes in one burst of MMIO.
+  static constexpr size_t kInlineCapacity = 224;
+
+  enum class Kind : uint8_t {
+    kFrame,   ///< A send that both ends count.
+    kNotice,  ///< A send that belongs to one link: an acknowledgement or a resume.
+    kProbe,   ///< An empty RDMA write, which the peer's NIC answers on its own.
+    kWrite,
+    kRead,
+    kFailed,  ///< An RDMA request that was refused. It only marks the place.
+  };
+
+  /// Together, so that the short path sets them with one store. See transport::Delivery.
+  struct State {
+    Kind kind;
+    Level level;  ///< It goes back to kNone once the user has been told.
+    bool must_drain;
+    bool is_reply;
+  };
+
+  std::byte* bytes() { return buffer != nullptr ? buffer->bytes : storage; }
+  bool is_send() const { return state.kind <= Kind::kNotice; }
+
+  Packet* next;
+  State state;
+  uint32_t length;
+  /// Of a send on the short path. Otherwise only its flags are set, to Delivery::flags_if_lost.
+  Report report;
+  uint32_t sequence;  ///< A frame's number in the lane.
+  bool is_retired;    ///< At Level::kCounted: it has left the log, and only waits to be counted.
+
+  // While it is free, these are null.
+  transport::Tracker* tracker;
+  memory::Buffer* buffer;
+
+  Packet* next_unacknowledged;
+
+  /// Of kWrite and kRead.
+  struct {
+    uint64_t local;  ///< The application's own bytes, or zero if bytes() stand in for them.
+    uint64_t remote;
+    uint32_t local_key;
+    uint32_t remote_key;
+    const transport::Iov* iov;  ///< Where a read through bytes() ends up, at `offset`.
+    uint64_t offset;
+    uint64_t serial;  ///< Tells it from the lane's other RDMA requests.
+  } rdma;
+
+  alignas(16) std::byte storage[kInlineCapacity];
+};
+
+}  // namespace weft::rc

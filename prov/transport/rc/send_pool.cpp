@@ -1,0 +1,107 @@
+#include "transport/rc/send_pool.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "base/log.hpp"
+
+namespace weft::rc {
+
+SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffer_size, int slots,
+                   int receives)
+    : slots_(slots),
+      short_floor_(slots / 2),
+      domain_(domain),
+      events_(events),
+      total_slots_(slots),
+      receives_(receives),
+      inline_limit_(std::min<size_t>(domain.port().max_inline, Packet::kInlineCapacity)),
+      buffers_(domain.protection(), buffer_size) {
+  inline_payloads_ =
+      inline_limit_ < sizeof(wire::Header) ? 0 : inline_limit_ - sizeof(wire::Header) + 1;
+  lone_.work = {.sg_list = &lone_.piece, .num_sge = 1, .opcode = IBV_WR_SEND};
+  for (Request& request : chain_) request.work.sg_list = &request.piece;
+}
+
+Result<> SendPool::pin_buffers(size_t count) {
+  reserved_buffers_ = count / 4;
+  return buffers_.grow(count);
+}
+
+// Without stalled peers every buffer is soon back, so the pool doesn't grow however many peers
+// there are. With them it grows by at most twice what they hold: when many stall at once, each
+// tick then serves twice as many as the last.
+[[gnu::noinline]] bool SendPool::has_guaranteed_buffer_for(uint32_t held) {
+  if (held >= (stalled_buffers_ != 0 ? kGuaranteed : 1)) return false;
+  return buffers_.available() != 0 ||
+         (!pinning_failed_ && added_buffers_ < 2 * stalled_buffers_ && add_buffers());
+}
+
+bool SendPool::add_buffers() {
+  Result<> grown = buffers_.grow(kGuaranteed);
+  if (!grown && domain_.caches().trim()) grown = buffers_.grow(kGuaranteed);
+  if (!grown && !pinning_failed_)
+    (void)memory::registration_failed(grown.error(), kGuaranteed * buffers_.buffer_size());
+  pinning_failed_ = !grown;
+  if (!grown) return false;
+  added_buffers_ += kGuaranteed;
+  reserved_buffers_ += kGuaranteed;
+  return true;
+}
+
+void SendPool::note_stalled_buffers(size_t count) {
+  stalled_buffers_ = count;
+  if (count == 0) pinning_failed_ = false;
+  if (is_out_of_buffers()) add_buffers();
+}
+
+[[gnu::noinline]] bool SendPool::add_slots() {
+  const int entries = receives_ + total_slots_ + added_slots_;
+  const int more = std::min(entries / 2, domain_.port().device.max_cqe - entries);
+  if (more <= 0 || resizing_failed_) return false;
+  if (!events_.queue().resize(entries + more)) {
+    WEFT_WARN("%s can't enlarge a CQ of %d entries, so peers that don't poll may delay others",
+              domain_.port().name.c_str(), entries);
+    resizing_failed_ = true;
+    return false;
+  }
+  added_slots_ += more;
+  return true;
+}
+
+[[gnu::noinline]] Packet* SendPool::take_new_packet() noexcept {
+  try {
+    return &packets_.take();
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+void SendPool::chain(Packet& packet, bool signalled) {
+  take_slot();
+  auto& [work, piece] = chain_[chained_];
+  if (chained_ != 0) chain_[chained_ - 1].work.next = &work;
+  ++chained_;
+
+  work.wr_id = reinterpret_cast<uintptr_t>(&packet);
+  work.next = nullptr;
+  work.num_sge = packet.length != 0 ? 1 : 0;
+  work.send_flags = signalled ? IBV_SEND_SIGNALED : 0;
+  work.opcode = IBV_WR_SEND;
+  if (!packet.is_send()) {
+    work.opcode = packet.state.kind == Packet::Kind::kRead ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+    work.wr.rdma = {.remote_addr = packet.rdma.remote, .rkey = packet.rdma.remote_key};
+  }
+
+  piece = {.addr = reinterpret_cast<uintptr_t>(packet.bytes()), .length = packet.length};
+  if (packet.buffer != nullptr) {
+    piece.lkey = packet.buffer->key;
+  } else if (!packet.is_send() && packet.rdma.local != 0) {
+    piece.addr = packet.rdma.local;
+    piece.lkey = packet.rdma.local_key;
+  } else if (packet.length != 0) {
+    work.send_flags |= IBV_SEND_INLINE;
+  }
+}
+
+}  // namespace weft::rc
