@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 #include "object/data_path.hpp"
 #include "protocol/arithmetic.hpp"
 
@@ -14,7 +14,7 @@ Result<size_t> atomic_element_size(protocol::AtomicFamily family, fi_datatype ty
                                    fi_op operation);
 
 /// `transfer` and `part` point into the object.
-class AtomicCall : Pinned {
+class AtomicCall : Immovable {
  public:
   using Pieces = std::span<const fi_ioc>;
 

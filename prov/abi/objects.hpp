@@ -55,7 +55,7 @@ inline Result<> require_unreferenced(const Object& object, const char* what) {
 
 /// Holds the control lock for a control call, and the domain too: the call may close its last
 /// child.
-class ControlCall : Pinned {
+class ControlCall : Immovable {
  public:
   explicit ControlCall(Domain& domain) : domain_(domain), guard_(Domain::Guard::control(domain)) {}
 

@@ -1,7 +1,7 @@
 // What a forked child must not share with its parent, and what a fork must not interrupt.
 #pragma once
 
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
@@ -11,7 +11,7 @@ namespace weft {
 /// Guards nest. Take weft's own locks first, except those that are only ever taken under a guard.
 /// Neither side waits for more than two seconds, since the application's fork handlers may take a
 /// lock that its threads hold while they call weft.
-class ForkGuard : Pinned {
+class ForkGuard : Immovable {
  public:
   ForkGuard();
   ~ForkGuard();

@@ -5,7 +5,7 @@
 #include <boost/intrusive/set_hook.hpp>
 #include <utility>
 
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
@@ -36,7 +36,7 @@ void unlist(Hook<Tag>& item) {
 
 /// First in, first out, through a pointer that the items have anyway for their Pool.
 template <typename T, T* T::* kNext = &T::next>
-class Fifo : Pinned {
+class Fifo : Immovable {
  public:
   bool empty() const { return head_ == nullptr; }
   /// Null if it is empty.

@@ -5,13 +5,13 @@
 #include <memory>
 #include <vector>
 
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
 /// T has a member `T* next`, which is the pool's while the object is free.
 template <typename T>
-class Pool : Pinned {
+class Pool : Immovable {
  public:
   /// Null if none is free.
   T* try_take() {

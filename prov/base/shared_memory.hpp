@@ -8,16 +8,16 @@
 #include <string_view>
 
 #include "base/descriptor.hpp"
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
 /// The kernel keeps its locks, so a process that dies leaves none held. What such a process leaves
 /// behind counts as absent.
-class SharedMemory : Pinned {
+class SharedMemory : Immovable {
  public:
   /// Keeps other processes' writers out.
-  class WriteLock : Pinned {
+  class WriteLock : Immovable {
    public:
     /// Does nothing with null.
     explicit WriteLock(const SharedMemory* memory);

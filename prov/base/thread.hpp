@@ -4,11 +4,11 @@
 #include <pthread.h>
 
 #include "base/error.hpp"
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
-class Thread : Pinned {
+class Thread : Immovable {
  public:
   /// The owner must have told the thread to return.
   ~Thread() { join(); }

@@ -30,7 +30,7 @@ struct Arrival {
   bool has_data;
 };
 
-class Inbox final : public DataPath, Pinned {
+class Inbox final : public DataPath, Immovable {
  public:
   explicit Inbox(size_t depth) : depth_(depth) {}
 

@@ -9,7 +9,7 @@
 
 namespace weft::datagram {
 
-class Lookup final : verbs::CmHandler, Pinned {
+class Lookup final : verbs::CmHandler, Immovable {
  public:
   enum class State : uint8_t {
     kAsking,

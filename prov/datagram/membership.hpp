@@ -12,7 +12,7 @@
 namespace weft::datagram {
 
 /// Has an id of its own, so that its events need no sorting, and it can join only to send.
-class Membership final : verbs::CmHandler, Pinned {
+class Membership final : verbs::CmHandler, Immovable {
  public:
   /// Events name `source`. `directions` has FI_SEND, FI_RECV or both.
   Membership(Site& site, EventQueue& events, ::fid& source, const Address& group,

@@ -14,7 +14,7 @@ class Path final : public DataPath,
                    AddressObserver,
                    verbs::CmHandler,
                    verbs::DeviceHandler,
-                   Pinned {
+                   Immovable {
  public:
   struct Plan {
     Domain& domain;

@@ -7,7 +7,7 @@
 
 namespace weft::datagram {
 
-class Receiver : Pinned {
+class Receiver : Immovable {
  public:
   /// `driver` is what polls the site's CQ. Without a `shared` inbox it has one of its own.
   Receiver(Site& site, Driver& driver, std::shared_ptr<Inbox> shared);

@@ -11,7 +11,7 @@
 
 namespace weft::datagram {
 
-class Sender : Pinned {
+class Sender : Immovable {
  public:
   explicit Sender(Site& site);
 

@@ -9,7 +9,7 @@
 
 namespace weft::direct {
 
-class Path final : public Driver, public DataPath, public ExitHook, Pinned {
+class Path final : public Driver, public DataPath, public ExitHook, Immovable {
  public:
   /// `bindings`, which have an EQ, and `connection` outlive it.
   static Result<std::unique_ptr<Path>> open(Domain& domain, const fi_info& info,

@@ -7,7 +7,7 @@
 
 namespace weft::direct {
 
-class ReceiveQueue : Pinned {
+class ReceiveQueue : Immovable {
  public:
   ReceiveQueue(size_t depth, const Bindings& bindings)
       : ring_(depth), queue_(bindings.receive_queue.get()), counter_(bindings.receives.get()) {}

@@ -11,7 +11,7 @@ namespace weft::direct {
 
 /// A request is signalled only if something waits for its end, or to reclaim a run of others. Its
 /// completion also ends all before it.
-class SendQueue : Pinned {
+class SendQueue : Immovable {
  public:
   struct Limits {
     size_t depth;

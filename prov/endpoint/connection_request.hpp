@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 #include "verbs/cm_id.hpp"
 
 namespace weft {
@@ -36,7 +36,7 @@ enum class Protocol : uint8_t { kDirect, kEngine };
 Result<Protocol> protocol_of(const fi_info& info);
 
 /// Used under the control mutex.
-class ConnectionRequest final : verbs::CmHandler, Pinned {
+class ConnectionRequest final : verbs::CmHandler, Immovable {
  public:
   ConnectionRequest(verbs::CmId id, Protocol protocol, const verbs::CmEvent& event);
 

@@ -14,7 +14,7 @@ Result<std::shared_ptr<DataPath>> open_shared_datagram_receiver(Domain& domain,
                                                                 const fi_info& info);
 
 /// What fi_join returns. Made and destroyed under the control lock.
-class MulticastGroup : public fid_mc, Pinned {
+class MulticastGroup : public fid_mc, Immovable {
  public:
   using Fid = fid_mc;
 

@@ -15,7 +15,7 @@ namespace weft {
 
 /// Serves MSG endpoints of the protocol in its fi_info. It belongs to no domain: its methods take
 /// the control mutex, which covers all of its state.
-class PassiveEndpoint final : public fid_pep, verbs::CmHandler, Pinned {
+class PassiveEndpoint final : public fid_pep, verbs::CmHandler, Immovable {
  public:
   using Fid = fid_pep;
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/error.hpp"
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft::memory {
 
@@ -19,7 +19,7 @@ struct Buffer {
   uint32_t key;  ///< The lkey. The memory has local write access, and no remote access.
 };
 
-class BufferPool : Pinned {
+class BufferPool : Immovable {
  public:
   BufferPool(ibv_pd* domain, size_t buffer_size);
   ~BufferPool();

@@ -24,7 +24,7 @@ struct CacheEntry : boost::intrusive::set_base_hook<>, boost::intrusive::list_ba
 
 /// It has a lock of its own, because other workers evict its idle entries. They leave held ones
 /// alone.
-class alignas(kCacheLine) CacheIndex : Pinned {
+class alignas(kCacheLine) CacheIndex : Immovable {
  public:
   explicit CacheIndex(CacheSet& set) : mutex_(set.mutex_.is_needed()), set_(set) {}
   ~CacheIndex() { clear(); }

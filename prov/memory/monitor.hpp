@@ -6,8 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "base/immovable.hpp"
 #include "base/pages.hpp"
-#include "base/pinned.hpp"
 #include "base/thread.hpp"
 #include "base/userfault.hpp"
 
@@ -19,7 +19,7 @@ namespace weft::memory {
 ///
 /// It runs until the process ends. Closing the descriptor would not end the watches while a child
 /// still had a copy, and they would then block munmap with nobody left to read.
-class Monitor : Pinned {
+class Monitor : Immovable {
  public:
   using Change = Userfault::Change;
   /// A place in the log.

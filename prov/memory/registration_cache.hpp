@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/immovable.hpp"
 #include "base/mutex.hpp"
-#include "base/pinned.hpp"
 
 struct ibv_pd;
 
@@ -59,7 +59,7 @@ class Registration {
 
 /// The caches of one domain, and the limits that they share. Its lock comes before theirs, and
 /// after any worker's.
-class alignas(kCacheLine) CacheSet : Pinned {
+class alignas(kCacheLine) CacheSet : Immovable {
  public:
   /// Without `needs_lock`, its users and those of all its caches must exclude each other.
   CacheSet(size_t byte_limit, bool needs_lock) : byte_limit_(byte_limit), mutex_(needs_lock) {}
@@ -92,7 +92,7 @@ class alignas(kCacheLine) CacheSet : Pinned {
 };
 
 /// One for each worker, used under the worker's lock. A hit touches no other worker's state.
-class RegistrationCache : Pinned {
+class RegistrationCache : Immovable {
  public:
   /// For a whole CacheSet. Each takes one of the device's memory regions, which the application
   /// needs too.

@@ -110,7 +110,7 @@ class AddressVector final : public fid_av, public Object, Driver {
 };
 
 /// One call of the fi_av_insert family, under the control lock.
-class AddressVector::Insertion : Pinned {
+class AddressVector::Insertion : Immovable {
  public:
   /// Takes the call's arguments. `results` may be null.
   Insertion(AddressVector& vector, fi_addr_t* results, uint64_t flags, void* context);

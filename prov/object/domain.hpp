@@ -32,7 +32,7 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   using Fid = fid_domain;
 
   /// Holds the control lock, which covers every endpoint, CQ, counter, AV and region in the domain.
-  class Guard : Pinned {
+  class Guard : Immovable {
    public:
     /// For data calls that may reach any object, as triggers do. Under FI_THREAD_DOMAIN with manual
     /// progress the application serialises those, and this does nothing.

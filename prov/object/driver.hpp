@@ -32,7 +32,7 @@ class Driver {
 enum class Waited : uint8_t { kDone, kTimedOut, kInterrupted, kSignalHandled };
 
 /// The drivers of one CQ, counter or domain. One that is added twice is driven once.
-class DriverSet final : Driver, Pinned {
+class DriverSet final : Driver, Immovable {
  public:
   /// Drivers run in this order.
   enum class Turn : uint8_t { kFirst, kDataPath, kLast };

@@ -18,7 +18,7 @@ class GroupLock;
 class WaitObject;
 
 /// It lasts as long as its domain, because a thread may be about to lock it when it is merged away.
-struct alignas(kCacheLine) LockGroup : Pinned {
+struct alignas(kCacheLine) LockGroup : Immovable {
   // Not std::mutex, whose test for errors that can't happen would cost every data call.
   void lock() { pthread_mutex_lock(&mutex); }
   void unlock() { pthread_mutex_unlock(&mutex); }
@@ -32,7 +32,7 @@ struct alignas(kCacheLine) LockGroup : Pinned {
 };
 
 /// An object's membership of a group. Only the holder of the control lock changes it.
-class GroupLock : public Hook<LockGroup>, Pinned {
+class GroupLock : public Hook<LockGroup>, Immovable {
  public:
   ~GroupLock();
 
@@ -63,7 +63,7 @@ class GroupLock : public Hook<LockGroup>, Pinned {
 /// AVs, the region table and driver sets. `kIsNeeded` saves a test where the domain is known to
 /// need locks.
 template <bool kIsNeeded>
-class BasicGroupGuard : Pinned {
+class BasicGroupGuard : Immovable {
  public:
   [[gnu::always_inline]] explicit BasicGroupGuard(const GroupLock& lock) : lock_(lock) {
     this->lock();
@@ -92,7 +92,7 @@ using GroupGuard = BasicGroupGuard<false>;
 /// Excludes every other call in a domain. Its holder has the mutex of the home group, where objects
 /// stay until they are bound. It shuts the other groups one by one rather than holding their
 /// mutexes, so those need no order among them, however many there are.
-class ControlLock : Pinned {
+class ControlLock : Immovable {
  public:
   /// `progress` is what the domain's progress thread sleeps on.
   ControlLock(bool data_calls_lock, WaitObject& progress);

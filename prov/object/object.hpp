@@ -7,12 +7,12 @@
 #include <cstdint>
 #include <utility>
 
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
 /// Only the application destroys an Object. References just make fi_close answer -FI_EBUSY.
-class Object : public Pinned {
+class Object : public Immovable {
  public:
   bool is_referenced() const { return references_.load(std::memory_order_acquire) != 0; }
 

@@ -15,7 +15,7 @@ namespace weft {
 struct Blocked;
 
 /// Something to do once a counter reaches a threshold.
-class Trigger : public Hook<Blocked>, Pinned {
+class Trigger : public Hook<Blocked>, Immovable {
  public:
   struct Condition {
     Counter* counter;
@@ -51,7 +51,7 @@ class Trigger : public Hook<Blocked>, Pinned {
 /// It costs nothing until the first trigger, which needs the control lock. From then on the domain
 /// has only one lock and every CQ and counter drives all of it, since work may chain through any
 /// endpoint. Until then it is empty, and so may be searched under any group's lock.
-class TriggerQueue final : Driver, Pinned {
+class TriggerQueue final : Driver, Immovable {
  public:
   explicit TriggerQueue(DriverSet& drivers) : drivers_(drivers) {}
 

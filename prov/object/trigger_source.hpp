@@ -10,7 +10,7 @@
 
 namespace weft {
 
-class TriggerSource : Pinned {
+class TriggerSource : Immovable {
  public:
   /// `path` is read when an operation starts.
   TriggerSource(Domain& domain, const Bindings& bindings, DataPath* const& path)

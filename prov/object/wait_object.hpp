@@ -10,16 +10,16 @@
 #include <vector>
 
 #include "base/descriptor.hpp"
-#include "base/pinned.hpp"
+#include "base/immovable.hpp"
 
 namespace weft {
 
 /// Used under its owner's lock, except for interrupt().
-class WaitObject : Pinned {
+class WaitObject : Immovable {
  public:
   /// A thread in a blocking call. Each has a signal of its own: with one for all, the first to go
   /// back to sleep would clear it before another had seen it.
-  class Sleeper : Pinned {
+  class Sleeper : Immovable {
    public:
     explicit Sleeper(WaitObject& owner) : owner_(owner) {}
     ~Sleeper();

@@ -27,7 +27,7 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
                                             public transport::LaneOwner,
                                             public ExitHook,
                                             AddressObserver,
-                                            Pinned {
+                                            Immovable {
  public:
   struct Plan {
     uint64_t capabilities;

@@ -1,4 +1,4 @@
-// What an engine endpoint offers, whatever the device.
+// What an endpoint on the engine offers, whatever the device.
 #pragma once
 
 #include <cstddef>

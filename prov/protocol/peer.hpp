@@ -10,7 +10,7 @@ class Peer final : public transport::LaneUser,
                    public SetHook,
                    public Hook<Throttled>,
                    public Hook<Halted>,
-                   Pinned {
+                   Immovable {
  public:
   enum class State : uint8_t {
     kOpen,

@@ -61,7 +61,7 @@ struct Unexpected : Label {
 // With malloc's header and its share of two hash tables, that is under 256 bytes.
 static_assert(sizeof(Unexpected) <= 168);
 
-class ReceiveQueue : Pinned {
+class ReceiveQueue : Immovable {
  public:
   ReceiveQueue(Worker& worker, bool directed, const Settings& settings);
   ~ReceiveQueue();

@@ -25,7 +25,7 @@ struct OfPeer;
 
 /// It ends when nothing holds it. A place in one of its peer's queues holds it, as does an answer
 /// that it awaits, and each frame, put or get that the lane tracks for it.
-class Request : public transport::Tracker, public Hook<Queued>, public Hook<OfPeer>, Pinned {
+class Request : public transport::Tracker, public Hook<Queued>, public Hook<OfPeer>, Immovable {
  public:
   /// Those up to kAtomic are Operations.
   enum class Kind : uint8_t { kSend, kRma, kAtomic, kReceive, kReply, kCount };
@@ -277,7 +277,7 @@ class Reply final : public Request {
 };
 
 /// A pool of every type, whose requests can be found by a handle that the peer may have made up.
-class Requests : Pinned {
+class Requests : Immovable {
  public:
   /// Makes sure that the next take() doesn't throw std::bad_alloc, and returns what it will.
   template <typename T>

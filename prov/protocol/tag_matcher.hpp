@@ -40,7 +40,7 @@ struct Label : Hook<InOrder>, Hook<BySource>, Hook<ByTag> {
 /// Both sides are hashed by source and tag, leaving out the few tag bits that receives have been
 /// seen to ignore: MPI libraries ignore their protocol bits on every receive. A receive that
 /// ignores more is a wildcard, and is searched for in order. The matcher owns neither side.
-class TagMatcher : Pinned {
+class TagMatcher : Immovable {
  public:
   TagMatcher();
 

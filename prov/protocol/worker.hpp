@@ -16,7 +16,7 @@ class EndpointContext;
 class alignas(kCacheLine) Worker : public Driver,
                                    public DataPath,
                                    public transport::InterfaceUser,
-                                   Pinned {
+                                   Immovable {
  public:
   Result<> receive(const Transfer& transfer) override;
   bool cancel(void* context) override { return receives_.cancel(context); }

@@ -105,7 +105,7 @@ struct Runnable;
 
 /// A concrete lane also has try_reserve() and send_reserved(), for the short path in
 /// protocol/eager.hpp. Its interface calls the user's try_receive() before on_frame().
-class Lane : public Hook<Runnable>, Pinned {
+class Lane : public Hook<Runnable>, Immovable {
  public:
   /// These hold from on_connected() on.
   struct Terms {
@@ -198,7 +198,7 @@ class Lane : public Hook<Runnable>, Pinned {
 
 /// What the lanes of one worker share on one transport. The worker that joins the protocol to a
 /// concrete interface also drives it, and sleeps on its descriptors.
-class Interface : Pinned {
+class Interface : Immovable {
  public:
   /// No error unless the device, or one of the interface's queues, has failed for good.
   Error failure() const { return failure_; }

@@ -18,7 +18,7 @@ namespace weft::verbs {
 class EventThread;
 
 /// Calls back on the event thread, once for each start().
-class Timer : public boost::intrusive::set_base_hook<>, Pinned {
+class Timer : public boost::intrusive::set_base_hook<>, Immovable {
  public:
   /// `expire` runs with the control mutex held, and may destroy the timer.
   Timer(EventThread& thread, void (*expire)(void*), void* argument)
@@ -71,7 +71,7 @@ class DeviceHandler {
 };
 
 /// Passes a device's events to a handler for as long as it exists.
-class DeviceWatch : Pinned {
+class DeviceWatch : Immovable {
  public:
   DeviceWatch(EventThread& thread, DeviceHandler& handler) : thread_(thread), handler_(handler) {}
   ~DeviceWatch();
@@ -88,7 +88,7 @@ class DeviceWatch : Pinned {
 
 /// One serves every fabric of a process: they share the device contexts, and two readers
 /// would steal each other's device events.
-class EventThread : Pinned {
+class EventThread : Immovable {
  public:
   static Result<std::shared_ptr<EventThread>> shared();
   ~EventThread();

@@ -11,7 +11,7 @@
 namespace weft::rc {
 
 /// Used under the control mutex, except for state().
-class Connection final : verbs::CmHandler, Pinned {
+class Connection final : verbs::CmHandler, Immovable {
  public:
   using Bytes = std::span<const std::byte>;
 

@@ -34,7 +34,7 @@ struct PeerTerms {
 struct WithNews;
 
 /// Used under the control mutex. dial(), drop() and the destructor take it themselves.
-class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner, Pinned {
+class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner, Immovable {
  public:
   using Patience = transport::LaneFactory::Patience;
 

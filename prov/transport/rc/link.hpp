@@ -18,7 +18,7 @@ class Lane;
 /// destroyed. Whichever of their lists it is on owns it.
 struct Owner;
 
-struct Link : Hook<Owner>, Pinned {
+struct Link : Hook<Owner>, Immovable {
   Link(Domain& domain, Connection::Owner& connector) : connection(domain, connector) {}
   ibv_qp* queue_pair() const { return connection.id().queue_pair(); }
 
@@ -51,7 +51,7 @@ class LinkList : public List<Link, Owner> {
 };
 
 /// An interface's links by queue pair number, which is all that a completion names.
-class LinkTable : Pinned {
+class LinkTable : Immovable {
  public:
   /// Null if there is none.
   [[gnu::always_inline]] Link* find(uint32_t number) const {

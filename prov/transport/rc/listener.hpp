@@ -25,7 +25,7 @@ class ConnectionObserver {
 };
 
 /// Its lanes must be destroyed before it is.
-class LaneFactory final : public transport::LaneFactory, Pinned {
+class LaneFactory final : public transport::LaneFactory, Immovable {
  public:
   struct Options {
     uint8_t context;
@@ -71,7 +71,7 @@ class LaneFactory final : public transport::LaneFactory, Pinned {
   std::vector<std::byte> introduction_;
 };
 
-class Listener final : verbs::CmHandler, Pinned {
+class Listener final : verbs::CmHandler, Immovable {
  public:
   Listener(Domain& domain, size_t contexts, uint32_t traffic_class);
 

@@ -10,7 +10,7 @@
 
 namespace weft::rc {
 
-class ReceiveRing : Pinned {
+class ReceiveRing : Immovable {
  public:
   /// A buffer with its prebuilt request.
   struct Slot {

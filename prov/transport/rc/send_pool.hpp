@@ -19,7 +19,7 @@ namespace weft::rc {
 ///
 /// Every request on a link holds a CQ slot, signalled or not, since a failing queue pair flushes
 /// them all. While slots are scarce, every request is signalled.
-class SendPool : Pinned {
+class SendPool : Immovable {
  public:
   /// Requests under one doorbell.
   static constexpr size_t kChainLimit = 16;
