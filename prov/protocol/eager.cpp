@@ -78,7 +78,7 @@ bool SendRequest::send_payload(wire::Header header, wire::Bytes body) {
     delivery.level = transport::level_for(flags);
     if (!is_last) delivery.level = std::min(delivery.level, Level::kArrived);
     delivery.must_drain = must_drain;
-    delivery.is_awaited = is_last && delivery.level == Level::kArrived;
+    delivery.is_awaited = delivery.level == Level::kArrived;
   }
   if (is_last) delivery.flags_if_lost = static_cast<uint32_t>(report.flags);
   if (delivery.level == Level::kCounted) header.control |= wire::kWantsAck;

@@ -28,6 +28,12 @@ inline bool EndpointContext::try_send_over(const void* buffer, size_t length, fi
   return true;
 }
 
+inline void Peer::on_success(const Report& report) {
+  if (!operations_.empty()) [[unlikely]]
+    return on_report(report, {});
+  report.succeed(context_.transmit_queue());
+}
+
 // ---- Posting a receive
 
 inline bool EndpointContext::try_receive(void* buffer, size_t length, void* /*descriptor*/,

@@ -48,6 +48,7 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   Result<> attach(const Bindings& bindings, uint64_t sides);
   void detach(uint64_t sides);
   const Bindings& receive_bindings() const { return *receive_; }
+  CompletionQueue* transmit_queue() const { return transmit_queue_; }
   CompletionQueue* receive_queue() const { return receive_queue_; }
 
   // ---- The application's calls. Each is in the file of its protocol.

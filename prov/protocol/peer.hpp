@@ -52,8 +52,9 @@ class Peer final : public transport::LaneUser,
   CompletionQueue* plain_queue() const { return plain_queue_; }
   void set_source(Source source, fi_addr_t reported, CompletionQueue* plain_queue);
 
-  /// The short path, in eager.hpp. The payload follows the header.
+  // The short path, in eager.hpp. The payload follows the header.
   [[gnu::always_inline]] bool try_receive(const wire::Header& header, size_t length);
+  [[gnu::always_inline]] void on_success(const Report& report);
 
   // ---- Requests
 

@@ -96,7 +96,10 @@ bool RmaRequest::write_as_frames() {
         wire::control(Type::kWrite, wire::flags_of(flags) | (is_last ? wire::kLast : 0)), data,
         handle};
     Delivery delivery = until_answered();
-    if (!is_last) delivery.level = Level::kArrived;
+    if (!is_last) {
+      delivery.level = Level::kArrived;
+      delivery.is_awaited = is_reported();
+    }
     if (!lane.send({header, body.bytes(), &local, offset, part}, delivery)) return false;
     offset += part;
     note_start();

@@ -86,6 +86,8 @@ class LaneUser {
   virtual void on_complete(Tracker& tracker, Error error) = 0;
   /// The end of a frame that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
+  /// A concrete user may hide this with one that the short path can inline.
+  void on_success(const Report& report) { on_report(report, {}); }
   /// A put of unknown fate couldn't be repeated. What was behind it has failed, and so must all
   /// that the user has yet to send, apart from replies.
   virtual void on_order_lost(Error error) = 0;

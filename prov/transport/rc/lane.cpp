@@ -13,7 +13,6 @@ using wire::Type;
 
 namespace {
 
-constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
 /// Any header, and some payload.
 constexpr uint32_t kShortestFragment = 64;
 
@@ -324,21 +323,6 @@ void Lane::retire_until(Packet* end) {
   }
   if (packet.state.level != Level::kNone) complete(packet, {});
   pool_.give(packet);
-}
-
-/// The frames that the peer has yet to acknowledge. When a frame of its own has just come, that is
-/// far less than kCountMask: it has no more buffers than that.
-uint32_t Lane::peer_lag() const { return (sent_ - (heard_ >> wire::kAckShift)) & kCountMask; }
-
-[[gnu::flatten]] void Lane::complete_counted() {
-  const uint32_t lag = peer_lag();
-  while (!unacknowledged_.empty() && sent_ - unacknowledged_.front()->sequence >= lag) {
-    Packet& packet = unacknowledged_.pop();
-    complete(packet, {});
-    packet.report.flags = 0;
-    packet.state.must_drain = false;
-    if (packet.is_retired) pool_.give(packet);
-  }
 }
 
 void Lane::complete(Packet& packet, Error error) {

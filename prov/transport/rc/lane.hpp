@@ -83,6 +83,8 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
     kEnded,
   };
 
+  static constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
+
   /// Requests of the lane's own that are to be posted.
   enum Due : uint8_t { kAck = 1, kAckMustDrain = 2, kResume = 4, kProbe = 8 };
 
@@ -107,12 +109,16 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   void on_post_failed(int status);
   void retire_until(Packet* end);
   void retire(Packet& packet);
+  template <typename User = transport::LaneUser>
   [[gnu::always_inline]] void hear(uint32_t control) {
     heard_ = control;
-    if (!unacknowledged_.empty()) complete_counted();
+    if (!unacknowledged_.empty()) complete_counted<User>();
   }
-  uint32_t peer_lag() const;
-  void complete_counted();
+  /// The frames that the peer has yet to acknowledge. When a frame of its own has just come, that
+  /// is far less than kCountMask: it has no more buffers than that.
+  uint32_t peer_lag() const { return (sent_ - (heard_ >> wire::kAckShift)) & kCountMask; }
+  template <typename User>
+  [[gnu::noinline]] void complete_counted();
   void complete(Packet& packet, Error error);
   void lose(Packet& packet, Error error);
   void release_buffer(Packet& packet);
@@ -218,8 +224,25 @@ inline bool Lane::try_receive(const std::byte* bytes, size_t length, auto& inter
   } else if (wire::type_of(control) != wire::Type::kAck || length != sizeof header) {
     return false;
   }
-  hear(control);
+  hear<User>(control);
   return true;
+}
+
+template <typename User>
+void Lane::complete_counted() {
+  const uint32_t lag = peer_lag();
+  while (!unacknowledged_.empty() && sent_ - unacknowledged_.front()->sequence >= lag) {
+    Packet& packet = unacknowledged_.pop();
+    if (packet.tracker == nullptr) {
+      packet.state.level = Level::kNone;
+      static_cast<User*>(user_)->on_success(packet.report);
+    } else {
+      complete(packet, {});
+    }
+    packet.report.flags = 0;
+    packet.state.must_drain = false;
+    if (packet.is_retired) pool_.give(packet);
+  }
 }
 
 /// Every message of MPICH's asks for this.

@@ -140,6 +140,11 @@ static void check_shape(struct pair pair, size_t size, size_t locals, size_t rem
   assert_pattern(bytes, size, size + locals);
 }
 
+RMA_TEST(a_short_write_to_two_regions_completes_on_a_quiet_link) {
+  set_variable("FI_WEFT_PEER_TIMEOUT", "3600s");  // So that no probe of an idle link helps it.
+  check_shape(open_linked_pair(options), 16, 1, 2);
+}
+
 RMA_TEST(local_and_remote_vectors_may_have_different_shapes) {
   const struct pair pair = open_pair(options);
   const struct fi_tx_attr* limits = pair.a->info->tx_attr;
