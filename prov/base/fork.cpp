@@ -61,8 +61,8 @@ void after_fork_in_child() {
   errno = saved_errno;
 }
 
-// On loading, so that it comes before weft's other handlers in the child.
-[[gnu::constructor]] void watch_for_forks() {
+// First of all on loading, so that it comes before weft's other handlers in the child.
+[[gnu::constructor(101)]] void watch_for_forks() {
   pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 

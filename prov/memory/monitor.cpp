@@ -36,10 +36,12 @@ bool may_pass(Error error) {
 
 }  // namespace
 
+// On loading: a fork that had begun already would run no handler that was registered later.
+const bool Monitor::kKnowsOfForks = pthread_atfork(nullptr, nullptr, forget_in_child) == 0;
+
 Monitor* Monitor::shared() {
-  static const bool knows_of_forks = pthread_atfork(nullptr, nullptr, forget_in_child) == 0;
   const std::lock_guard guard(shared_state.mutex);
-  if (shared_state.monitor != nullptr || shared_state.unavailable || !knows_of_forks) {
+  if (shared_state.monitor != nullptr || shared_state.unavailable || !kKnowsOfForks) {
     return shared_state.monitor;
   }
   std::unique_ptr<Monitor> monitor(new (std::nothrow) Monitor);

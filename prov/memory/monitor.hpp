@@ -81,6 +81,8 @@ class Monitor : Immovable {
   /// Disjoint, and keyed by their ends.
   using Watches = std::map<uintptr_t, Watch>;
 
+  static const bool kKnowsOfForks;
+
   static void forget_in_child();
   Result<> start();
   void run();

@@ -67,6 +67,8 @@ Result<AddressRange> AddressRange::resolve(const char* node, size_t node_count, 
   };
   if (node_count == 1 || is_numeric(node)) {
     add(node);
+    if (node_count > 1 && range.hosts_[0] && !resolve_all(node, service, family, true, false))
+      return invalid("the first of several named hosts takes its port from the service");
     return range;
   }
   for (size_t i = 0; i < node_count; ++i) add(WEFT_TRY(name_after(node, i)).c_str());

@@ -19,6 +19,7 @@ inline bool is_expected_outcome(int fi_errno) {
 
 /// True if an entry with this prov_errno may still hold whatever err_data its caller passed.
 inline bool may_have_stray_data(int prov_errno) {
+  if (prov_errno == FI_WEFT_E_FATE_UNKNOWN) return true;  // After fi_cancel it is FI_ECANCELED.
   constexpr int kCodeLimit = 1000;  // Any number below it is a valid fi_weft_error to the compiler.
   return prov_errno >= 0 && prov_errno < kCodeLimit &&
          is_expected_outcome(Error(static_cast<fi_weft_error>(prov_errno)).fi_errno());

@@ -171,7 +171,10 @@ void EndpointContext::rename(const Address& address, fi_addr_t index) {
     name(*next, index);
     has_unexpected |= next->unexpected() != 0;
   }
-  if (has_unexpected) worker_->receives().relabel();
+  if (!has_unexpected) return;
+  worker_->receives().relabel();
+  // A match may have given a lane work, while every thread that drives it is asleep.
+  worker_->interface().want_tick();
 }
 
 void EndpointContext::on_insert(fi_addr_t index, const Address& address) noexcept {

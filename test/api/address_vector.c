@@ -105,6 +105,7 @@ TEST(bad_calls_are_refused_whole) {
   assert_returns(fi_av_insertsym(node->av, "192.0.2.1", SIZE_MAX, "7", 2, NULL, 0, NULL),
                  -FI_ENOSPC);
   assert_returns(fi_av_insertsym(node->av, "localhost", 2, "7", 1, NULL, 0, NULL), -FI_EINVAL);
+  assert_returns(fi_av_insertsym(node->av, "localhost:7", 2, NULL, 1, NULL, 0, NULL), -FI_EINVAL);
   assert_returns(try_lookup(node->av, 0), -FI_EINVAL);
 
   struct fi_av_attr refused[] = {{.rx_ctx_bits = 33}, {.rx_ctx_bits = -1}, {.flags = FI_READ}};

@@ -82,6 +82,21 @@ TEST(unmatched_messages_gain_a_source_when_their_sender_is_inserted) {
   expect_completions(sender->tx_cq, COUNT_OF(kSizeOfEachProtocol));
 }
 
+TEST(a_rendezvous_that_an_insertion_matches_wakes_the_progress_thread) {
+  set_variable("FI_WEFT_PEER_TIMEOUT", "3600s");  // So that no early probe wakes it instead.
+  struct node* sender = open_node(OPTIONS());
+  struct options automatic = kSourced;
+  automatic.progress = FI_PROGRESS_AUTO;
+  struct node* receiver = open_node(automatic);
+  struct message* send = post_send(sender, insert_node(sender, receiver), 1, kRendezvousSize);
+  await_unmatched(receiver, 1);
+  struct message* receive = post_receive(receiver, 0, 1, kRendezvousSize);
+  receiver->asleep = true;
+  assert_int_equal(insert_node(receiver, sender), 0);
+  expect_sent(send);
+  expect_received(receive);
+}
+
 TEST(a_removed_address_is_refused_until_it_is_inserted_again) {
   const struct pair pair = open_linked_pair(kSourced);
   assert_ok(fi_av_remove(pair.a->av, &pair.a->peer, 1, 0));

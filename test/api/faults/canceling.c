@@ -109,6 +109,21 @@ TEST(a_cancel_that_the_peer_does_not_answer_ends_with_an_unknown_fate) {
   expect_no_completion(pair.a->tx_cq);
 }
 
+TEST(an_entry_of_unknown_fate_keeps_the_err_data_pointer_of_its_caller) {
+  set_short_timeout();
+  const struct pair pair = open_linked_pair(OPTIONS());
+  pair.b->asleep = true;
+  cancel(post_send(pair.a, pair.a->peer, 1, kRendezvousSize));
+  char own[16];
+  struct fi_cq_err_entry entry = {.err_data = own, .err_data_size = sizeof own};
+  struct fi_cq_tagged_entry unused;
+  AWAIT(fi_cq_read(pair.a->tx_cq, &unused, 1) == -FI_EAVAIL);
+  assert_returns(fi_cq_readerr(pair.a->tx_cq, &entry, 0), 1);
+  assert_int_equal(entry.prov_errno, FI_WEFT_E_FATE_UNKNOWN);
+  assert_ptr_equal(entry.err_data, own);
+  assert_int_equal(entry.err_data_size, 0);
+}
+
 TEST(a_half_sent_message_of_unknown_fate_arrives_as_it_was_posted) {
   set_short_timeout();
   set_variable("FI_WEFT_SEND_QUEUE", "4");
