@@ -83,6 +83,8 @@ TEST(exit_leaves_the_buffer_of_a_half_received_message_alone) {
   set_variable("FI_WEFT_SEND_QUEUE", "2");
   const struct host host = host_child(receive_a_part_and_exit, kEverything);
   const size_t size = kEagerSize;
+  // A frame can come before the news that its link is up, and a sleeper wouldn't hear that.
+  expect_sent(post_send(host.node, host.node->peer, kLastTag, kInlineSize));
   tell(host.child, size);
   host.node->asleep = true;  // So only the first two segments leave.
   post_send(host.node, host.node->peer, 1, size);
