@@ -9,8 +9,6 @@
 namespace weft::protocol {
 namespace {
 
-using Pending = transport::Lane::Pending;
-
 /// A goodbye only spares the peer from finding out, so it isn't worth a long wait.
 constexpr Milliseconds kGoodbyeLimit = 500;
 /// A working device lets go of its buffers at once.

@@ -4,7 +4,6 @@
 
 namespace weft::protocol {
 
-using Pending = transport::Lane::Pending;
 using Progress = Operation::Progress;
 using wire::Type;
 

@@ -6,6 +6,8 @@
 
 namespace weft::protocol {
 
+using Pending = transport::Lane::Pending;
+
 class Peer final : public transport::LaneUser,
                    public SetHook,
                    public Hook<Throttled>,
