@@ -21,7 +21,8 @@ KERNEL_TESTS = test/api/changed_pages test/api/device_loss test/api/fork test/ap
   test/api/orphans
 check_PROGRAMS += $(KERNEL_TESTS) test/api/two_hosts
 TESTS += $(KERNEL_TESTS)
-GUEST_TESTS += test/api/changed_pages test/api/fork test/api/lock_limit test/api/orphans
+GUEST_TESTS += test/api/changed_pages test/api/fork test/api/lock_limit
+LONG_GUEST_TESTS += test/api/orphans
 THREADED_TESTS += test/api/changed_pages test/api/device_loss
 LONG_GUEST_TESTS += test/api/gibibyte.sh
 LONG_TESTS += test/api/device_loss.sh test/api/two_hosts.sh

@@ -1,8 +1,7 @@
 TESTS += test/mpi/system.sh
-GUEST_TESTS += test/mpi/system.sh
 CONDA_TESTS += test/mpi/conda-short.sh
 LONG_TESTS += test/mpi/conda.sh
-LONG_GUEST_TESTS += test/mpi/conda.sh
+LONG_GUEST_TESTS += test/mpi/system.sh test/mpi/conda.sh
 EXTRA_DIST += examples/mpi_ring.c test/mpi/build test/mpi/collective.c test/mpi/conda-short.sh \
   test/mpi/conda.sh test/mpi/hpccinf.txt test/mpi/one_sided.c test/mpi/point_to_point.c \
   test/mpi/run test/mpi/suite.c test/mpi/suite.h test/mpi/system.sh test/mpi/threads.c
