@@ -176,6 +176,9 @@ class Lane : public Hook<Runnable>, Immovable {
   /// this context.
   virtual const Report* track(void* context, Tracker& tracker) = 0;
 
+  /// Takes back from the device the puts and gets whose trackers have an error.
+  virtual void recall_failed() {}
+
   /// on_ended() follows once the device has let go of every buffer.
   virtual void end(Error reason) = 0;
   /// Ends it now, without waiting for a device that may never answer.

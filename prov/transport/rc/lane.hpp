@@ -50,6 +50,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   void poll_arrivals() override;
   void set_closing(bool closing) override;
   const Report* track(void* context, transport::Tracker& tracker) override;
+  void recall_failed() override;
   void end(Error reason) override;
   void abandon(Error reason) override;
 

@@ -87,6 +87,16 @@ void Lane::break_link(Link& link) {
   enter(ending_ ? State::kEnding : State::kConnecting);
 }
 
+// Their keys are dead, but the device may never get as far as failing them: Soft-RoCE stops sending
+// once it has met one, and so waits for ever for earlier requests that it would have to repeat.
+void Lane::recall_failed() {
+  for (const Packet* packet = log_.front(); packet != nullptr; packet = packet->next) {
+    const bool uses_own_key = !packet->is_send() && packet->rdma.local != 0;
+    if (link_ != nullptr && uses_own_key && packet->tracker != nullptr && packet->tracker->error)
+      break_link(*link_);
+  }
+}
+
 void Lane::on_send_failed(Link& link, const ibv_wc& completion) {
   auto* packet = reinterpret_cast<Packet*>(completion.wr_id);
   const Error error = verbs::completion_error(completion);
