@@ -5,6 +5,7 @@
 
 #include "base/log.hpp"
 #include "base/pages.hpp"
+#include "memory/access.hpp"
 #include "verbs/resources.hpp"
 
 namespace weft::memory {
@@ -22,8 +23,8 @@ struct BufferPool::Chunk {
   verbs::Owned<ibv_mr> region;  // Last, so that the device lets go before the pages do.
 };
 
-BufferPool::BufferPool(ibv_pd* domain, size_t buffer_size)
-    : buffer_size_(buffer_size), domain_(domain) {}
+BufferPool::BufferPool(ibv_pd* domain, size_t buffer_size, bool takes_reads)
+    : buffer_size_(buffer_size), domain_(domain), takes_reads_(takes_reads) {}
 
 BufferPool::~BufferPool() = default;
 
@@ -36,7 +37,8 @@ Result<> BufferPool::grow(size_t count) try {
   auto chunk = std::make_unique<Chunk>();
   chunk->pages = WEFT_TRY(Pages::map(length));
   std::byte* bytes = chunk->pages.bytes();
-  chunk->region = WEFT_TRY(verbs::register_memory(domain_, bytes, length, IBV_ACCESS_LOCAL_WRITE));
+  const unsigned access = takes_reads_ ? landing_access(domain_) : unsigned{IBV_ACCESS_LOCAL_WRITE};
+  chunk->region = WEFT_TRY(verbs::register_memory(domain_, bytes, length, access));
   chunk->buffers.resize(count);
   Chunk& added = *chunks_.emplace_back(std::move(chunk));
   for (size_t i = count; i-- > 0;) {

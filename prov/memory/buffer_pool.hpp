@@ -16,12 +16,13 @@ namespace weft::memory {
 struct Buffer {
   Buffer* next;  ///< The pool's while the buffer is free.
   std::byte* bytes;
-  uint32_t key;  ///< The lkey. The memory has local write access, and no remote access.
+  uint32_t key;  ///< The lkey. No peer can use it, unless the pool takes reads on iWARP.
 };
 
 class BufferPool : Immovable {
  public:
-  BufferPool(ibv_pd* domain, size_t buffer_size);
+  /// `takes_reads` says that RDMA reads land in the buffers.
+  BufferPool(ibv_pd* domain, size_t buffer_size, bool takes_reads = false);
   ~BufferPool();
 
   /// Adds `count` buffers, aligned to cache lines. Logs nothing.
@@ -53,6 +54,7 @@ class BufferPool : Immovable {
   size_t available_ = 0;
   size_t buffer_size_;
   ibv_pd* domain_;
+  bool takes_reads_;
   std::vector<std::unique_ptr<Chunk>> chunks_;
 };
 

@@ -4,13 +4,14 @@
 #include <new>
 
 #include "base/log.hpp"
+#include "memory/access.hpp"
 #include "memory/cache_index.hpp"
 
 namespace weft::memory {
 namespace {
 
-unsigned access_for(Use use) {
-  if (use == Use::kLocalWrite) return IBV_ACCESS_LOCAL_WRITE;
+unsigned access_for(const ibv_pd* domain, Use use) {
+  if (use == Use::kLocalWrite) return landing_access(domain);
   return use == Use::kRemoteRead ? IBV_ACCESS_REMOTE_READ : 0;
 }
 
@@ -104,9 +105,9 @@ Result<Registration> RegistrationCache::acquire(const void* address, size_t leng
   if (entry == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
   Registration registration(*entry);
   index_->offer(*entry);
-  auto region = verbs::register_memory(domain_, address, length, access_for(use));
+  auto region = verbs::register_memory(domain_, address, length, access_for(domain_, use));
   if (!region && region.error().fi_errno() == FI_ENOMEM && trim()) {
-    region = verbs::register_memory(domain_, address, length, access_for(use));
+    region = verbs::register_memory(domain_, address, length, access_for(domain_, use));
   }
   if (!region) {
     WEFT_INFO("%zu bytes at %p: %s", length, address, region.error().sentence().c_str());

@@ -2,6 +2,7 @@
 
 #include <cinttypes>
 
+#include "memory/access.hpp"
 #include "memory/buffer_pool.hpp"
 #include "object/event_queue.hpp"
 #include "verbs/resources.hpp"
@@ -80,7 +81,10 @@ Result<> MemoryRegion::register_with_device() {
   registration_ = *std::move(registered);
   local_key_ = registration_->lkey;
   device_reads_ = true;
-  device_writes_ = empty || (access & IBV_ACCESS_LOCAL_WRITE) != 0;
+  // On iWARP only the engine has the device write to a region, and always by a read. Adding the
+  // right that this takes would give it to every holder of the region's key.
+  const unsigned landing = memory::landing_access(domain_->protection());
+  device_writes_ = empty || (access & landing) == landing;
   if (has_device_keys) key = registration_->rkey;
   return {};
 }
