@@ -35,6 +35,7 @@ constexpr Unit kSizeUnits[] = {{"", 1},      {"b", 1},    {"k", kKi},   {"kb", k
                                {"m", kMi},   {"mb", kMi}, {"mib", kMi}, {"g", kGi},  {"gb", kGi},
                                {"gib", kGi}, {"t", kTi},  {"tb", kTi},  {"tib", kTi}};
 constexpr Unit kCountUnits[] = {{"", 1}, {"k", kKi}, {"m", kMi}, {"g", kGi}};
+constexpr Unit kNoUnits[] = {{"", 1}};
 constexpr Unit kTimeUnits[] = {{"", 1000},     {"ms", 1},        {"s", 1000}, {"sec", 1000},
                                {"m", kMinute}, {"min", kMinute}, {"h", kHour}};
 
@@ -91,9 +92,28 @@ bool read_time(string_view text, Settings& settings) {
   return time.has_value();
 }
 
+template <std::optional<size_t> Settings::* kField, const auto& kUnits, size_t kLeast, size_t kMost>
+bool read_number_or_auto(string_view text, Settings& settings) {
+  settings.*kField = quantity(text, kUnits, kLeast, kMost);
+  return settings.*kField || spells(text, "auto");
+}
+
+std::optional<bool> switch_position(string_view text) {
+  if (spells_any(text, {"1", "on", "yes", "y", "true"})) return true;
+  if (spells_any(text, {"0", "off", "no", "n", "false"})) return false;
+  return {};
+}
+
 bool read_statistics(string_view text, Settings& settings) {
-  settings.statistics = spells_any(text, {"1", "on", "yes", "y", "true"});
-  return settings.statistics || spells_any(text, {"0", "off", "no", "n", "false"});
+  const std::optional<bool> is_on = switch_position(text);
+  settings.statistics = is_on.value_or(false);
+  return is_on.has_value();
+}
+
+bool read_relaxed_ordering(string_view text, Settings& settings) {
+  const std::optional<bool> is_on = switch_position(text);
+  if (is_on) settings.relaxed_ordering = *is_on ? Choice::kOn : Choice::kOff;
+  return is_on || spells(text, "auto");
 }
 
 bool read_interfaces(string_view text, Settings& settings) {
@@ -137,8 +157,21 @@ constexpr Definition kDefinitions[] = {
      read_number<&Settings::unsent_limit, kSizeUnits, 0, kTi>},
     {"SEND_QUEUE", "The work requests on the link to each peer", "a number from 2 to 4096", "128",
      read_number<&Settings::send_queue, kCountUnits, 2, 4 * kKi>},
-    {"RECEIVE_QUEUE", "The receive buffers of each endpoint", "a number from 2 to 16384", "256",
+    {"RECEIVE_QUEUE", "The receive buffers that an endpoint starts with",
+     "a number from 2 to 16384", "256",
      read_number<&Settings::receive_queue, kCountUnits, 2, 16 * kKi>},
+    {"MAX_LINKS", "The queue pairs of an RDM endpoint, beyond which it parks idle ones",
+     "a number from 2 to 1M", "4096", read_number<&Settings::max_links, kCountUnits, 2, kMi>},
+    {"ACK_TIMEOUT", "How long the device waits for an acknowledgement, in each of 7 tries",
+     "a time from 1ms to 1min, such as 250ms or 4s, or auto", "auto",
+     read_number_or_auto<&Settings::ack_timeout, kTimeUnits, 1, kMinute>},
+    {"TRAFFIC_CLASS", "The traffic class, or type of service, which is four times the DSCP",
+     "a decimal number from 0 to 255, or auto", "auto",
+     read_number_or_auto<&Settings::traffic_class, kNoUnits, 0, UINT8_MAX>},
+    {"SERVICE_LEVEL", "The service level on InfiniBand", "a number from 0 to 15, or auto", "auto",
+     read_number_or_auto<&Settings::service_level, kNoUnits, 0, 15>},
+    {"RELAXED_ORDERING", "Whether PCIe may reorder the device's writes to memory",
+     "on, off or auto", "auto", read_relaxed_ordering},
     {"CACHE_SIZE", "The memory that a domain's registration cache keeps pinned",
      "a size up to 1T, such as 256M, or 0 for no cache", "1G",
      read_number<&Settings::cache_size, kSizeUnits, 0, kTi>},

@@ -2,12 +2,17 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/clock.hpp"
 
 namespace weft {
+
+/// A switch that may be left to weft.
+enum class Choice : uint8_t { kAuto, kOn, kOff };
 
 struct Settings {
   /// Registers them with libfabric, for `fi_info -e`.
@@ -38,6 +43,16 @@ struct Settings {
   size_t send_queue = 128;
   /// RECEIVE_QUEUE: receive buffers of each engine, from 2 to 16384.
   size_t receive_queue = 256;
+  /// MAX_LINKS: queue pairs of each engine.
+  size_t max_links = 4096;
+  /// ACK_TIMEOUT: how long the device waits for an acknowledgement before it sends again.
+  std::optional<size_t> ack_timeout;
+  /// TRAFFIC_CLASS: the whole byte, which outranks the application's hint.
+  std::optional<size_t> traffic_class;
+  /// SERVICE_LEVEL: of the links that an engine makes on InfiniBand.
+  std::optional<size_t> service_level;
+  /// RELAXED_ORDERING: whether PCIe may reorder the device's writes to memory.
+  Choice relaxed_ordering = Choice::kAuto;
   /// CACHE_SIZE: bytes that a domain's registration caches keep pinned. 0 turns them off.
   size_t cache_size = size_t{1} << 30;
   /// STATS: log each endpoint's statistics when it closes.

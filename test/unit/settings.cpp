@@ -93,6 +93,19 @@ TEST(a_switch_takes_the_usual_spellings) {
   assert_ignored("FI_WEFT_STATS", "2", &Settings::statistics, "on, yes, true or 1");
 }
 
+TEST(a_setting_that_weft_can_choose_takes_a_value_or_auto) {
+  assert_read("FI_WEFT_TRAFFIC_CLASS", " 106 ", &Settings::traffic_class, 106);
+  assert_read("FI_WEFT_TRAFFIC_CLASS", "0", &Settings::traffic_class, 0);
+  assert_read("FI_WEFT_SERVICE_LEVEL", "Auto", &Settings::service_level, std::nullopt);
+  assert_read("FI_WEFT_ACK_TIMEOUT", "0.5s", &Settings::ack_timeout, 500);
+  assert_read("FI_WEFT_RELAXED_ORDERING", "NO", &Settings::relaxed_ordering, weft::Choice::kOff);
+  assert_read("FI_WEFT_RELAXED_ORDERING", "1", &Settings::relaxed_ordering, weft::Choice::kOn);
+  assert_ignored("FI_WEFT_TRAFFIC_CLASS", "256", &Settings::traffic_class, "from 0 to 255");
+  assert_ignored("FI_WEFT_TRAFFIC_CLASS", "0x68", &Settings::traffic_class, "a decimal number");
+  assert_ignored("FI_WEFT_SERVICE_LEVEL", "16", &Settings::service_level, "from 0 to 15");
+  assert_ignored("FI_WEFT_RELAXED_ORDERING", "try", &Settings::relaxed_ordering, "on, off or auto");
+}
+
 TEST(a_list_takes_commas_with_or_without_spaces) {
   for (const char* value : {"ib0,eth1", " ib0 , eth1 ", "ib0 eth1", "ib0,,eth1,"}) {
     assert_read("FI_WEFT_IFACE", value, &Settings::interfaces, {"ib0", "eth1"});
