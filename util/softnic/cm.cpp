@@ -25,6 +25,7 @@ Id::Id(rdma_event_channel* events, void* user_context, rdma_port_space space)
 
 /// Tells the peer that this side is gone, in whatever way its state calls for.
 void Id::hang_up() {
+  if (is_iwarp()) fail_stream_qp();
   local = {};
   switch (state_) {
     case State::kConnecting:
@@ -44,7 +45,7 @@ void Id::hang_up() {
     default:
       break;
   }
-  state_ = State::kClosed;
+  enter(State::kClosed);
 }
 
 void Id::retire() {
@@ -83,9 +84,14 @@ std::unique_ptr<CmEvent> Id::new_event(rdma_cm_event_type type, int status, cons
   if (datagram()) {
     made->param.ud = {.private_data = data,
                       .private_data_len = offer.private_data_size,
-                      .ah_attr = {.dlid = kLid, .port_num = kPort},
+                      .ah_attr = route_to_port(),
                       .qp_num = offer.qp_number,
                       .qkey = RDMA_UDP_QKEY};
+  } else if (is_iwarp()) {
+    made->param.conn = {.private_data = data,
+                        .private_data_len = offer.private_data_size,
+                        .responder_resources = offer.initiator_depth,
+                        .initiator_depth = offer.responder_resources};
   } else {
     // What the peer may initiate, this side must respond to.
     made->param.conn = {.private_data = data,
@@ -145,9 +151,29 @@ void ConnectionManager::later(const Id& id, Microseconds delay, std::function<vo
 void ConnectionManager::send(const PeerRef& peer, const Message& message) {
   if (settings.port_down) {
     held_.emplace_back([=, this] { send(peer, message); });
+  } else if (message.kind == Message::Kind::kReady && loses(Loss::kReady)) {
+    retransmit(peer, message, now() + settings.cm_timeout);
   } else {
-    device_.fabric().send(*peer, message);
+    transmit(peer, message, now() + settings.cm_timeout);
   }
+}
+
+void ConnectionManager::transmit(const PeerRef& peer, const Message& message,
+                                 Microseconds deadline) {
+  if (settings.port_down || loses_cm_message()) return retransmit(peer, message, deadline);
+  device_.fabric().send(*peer, message);
+}
+
+/// Stands for either end's retransmission: a lost answer is repeated when its question is.
+void ConnectionManager::retransmit(const PeerRef& peer, const Message& message,
+                                   Microseconds deadline) {
+  const Microseconds when = now() + std::max<Microseconds>(settings.cm_retransmit, 1);
+  if (when >= deadline) return;
+  device_.schedule(when, [=, this] {
+    const auto sender = ids.find(message.source);
+    const bool wanted = sender != ids.end() && sender->second->connecting();
+    if (wanted || message.kind != Message::Kind::kRequest) transmit(peer, message, deadline);
+  });
 }
 
 void ConnectionManager::resume() {

@@ -1,8 +1,9 @@
 // rdma_cm. cm_address.cpp takes an id as far as a listener or a route, cm_connection.cpp from
-// there on; cm.cpp routes messages and events, and cm_calls.cpp has the exported calls.
-// Everything here needs control().
+// there on, with cm_iwarp.cpp where iWARP differs; cm.cpp routes messages and events, and
+// cm_calls.cpp has the exported calls. Everything here needs control().
 #pragma once
 
+#include <infiniband/sa.h>
 #include <rdma/rdma_cma.h>
 
 #include <list>
@@ -14,6 +15,8 @@
 namespace softnic {
 
 class Id;
+
+inline constexpr uint8_t kDefaultAckTimeout = 18;  // About a second.
 
 struct CmEvent : rdma_cm_event {
   Id* owner;  // Can't be destroyed until this is acknowledged. For a request, the listener.
@@ -60,6 +63,8 @@ class Id : public rdma_cm_id {
   void listen();
   void resolve_address(const sockaddr* source, const Address& destination);
   void resolve_route();
+  /// Takes the place of resolve_route().
+  void adopt_path(const ibv_path_record& record);
   void join(const Address& address, bool receives, void* user_context);
   void leave(const Address& address);
   bool listens_for(const Message& request) const;
@@ -70,6 +75,11 @@ class Id : public rdma_cm_id {
   void establish();
   /// Returns true if an event will follow.
   bool disconnect();
+  /// Ends an iWARP connection. Returns false if there was none.
+  bool close_stream(bool tells_peer);
+  /// Data has come, so the peer has had the reply, whatever became of its confirmation.
+  void notify();
+  bool connecting() const { return state_ == State::kConnecting; }
   /// Returns the mask of the attributes that it has filled in for `attributes.qp_state`.
   int qp_attributes(ibv_qp_attr& attributes) const;
   void prepare_qp(ibv_qp* target, ibv_qp_state goal) const;
@@ -93,7 +103,7 @@ class Id : public rdma_cm_id {
   int unacknowledged = 0;
   bool ipv6_only = false;
   uint8_t type_of_service = 0;
-  uint8_t ack_timeout = 18;                         // About a second.
+  uint8_t ack_timeout = kDefaultAckTimeout;
   std::optional<ibv_qp_init_attr> qp_for_requests;  // From rdma_create_ep.
 
  private:
@@ -106,6 +116,8 @@ class Id : public rdma_cm_id {
   void attach_to_group(const ibv_gid& gid);
   void attach_device();
   void set_path();
+  void show_path();
+  bool path_reaches_port() const;
 
   void enter(State state);
   void send(Message::Kind kind, int status = 0);
@@ -116,6 +128,12 @@ class Id : public rdma_cm_id {
   void refused(int reason, Offer offer = {});
   void wait_out();
   void disconnected(State next, int status = 0);
+
+  Qp* offered_qp() const;
+  void open_stream();
+  void fail_stream_qp();
+  void take_stream_reply(const Message& reply);
+  void receive_on_stream(const Message& message);
 
   std::unique_ptr<CmEvent> new_event(rdma_cm_event_type type, int status, const Offer& offer = {});
   void report(rdma_cm_event_type type, int status = 0, const Offer& offer = {});
@@ -161,6 +179,8 @@ class ConnectionManager {
   uint32_t last_port = 0;
 
  private:
+  void transmit(const PeerRef& peer, const Message& message, Microseconds deadline);
+  void retransmit(const PeerRef& peer, const Message& message, Microseconds deadline);
   Id* addressee(const Peer& peer, const Message& message) const;
 
   Device& device_;

@@ -44,16 +44,54 @@ void Id::attach_device() {
 void Id::set_path() {
   path_ = {.dgid = port_gid(),
            .sgid = port_gid(),
-           .dlid = htons(kLid),
-           .slid = htons(kLid),
+           .dlid = htons(port_lid()),
+           .slid = htons(port_lid()),
+           .hop_limit = route_to_port().grh.hop_limit,
            .traffic_class = type_of_service,
            .reversible = 1,
            .numb_path = 1,
            .pkey = kPartitionKey,
            .mtu = IBV_MTU_4096,
-           .rate = IBV_RATE_100_GBPS};
+           .rate = IBV_RATE_100_GBPS,
+           .packet_life_time = kDefaultAckTimeout - 1};
+  show_path();
+}
+
+void Id::show_path() {
+  if (is_iwarp()) return;  // TCP finds its own way.
+  constexpr uint8_t kExactly = 2;
+  path_.mtu_selector = path_.rate_selector = path_.packet_life_time_selector = kExactly;
   route.path_rec = &path_;
   route.num_paths = 1;
+}
+
+void Id::adopt_path(const ibv_path_record& record) {
+  require(state_ == State::kAddressResolved);
+  constexpr uint8_t kValue = 0x3f;  // The bits above it are a selector.
+  const uint32_t flow_and_hops = ntohl(record.flowlabel_hoplimit);
+  path_ = {.dgid = record.dgid,
+           .sgid = record.sgid,
+           .dlid = record.dlid,
+           .slid = record.slid,
+           .flow_label = htonl(flow_and_hops >> 8 & 0xfffff),
+           .hop_limit = static_cast<uint8_t>(flow_and_hops),
+           .traffic_class = record.tclass,
+           .reversible = record.reversible_numpath >> 7,
+           .numb_path = 1,
+           .pkey = record.pkey,
+           .sl = static_cast<uint8_t>(ntohs(record.qosclass_sl) & 0xf),
+           .mtu = static_cast<uint8_t>(record.mtu & kValue),
+           .rate = static_cast<uint8_t>(record.rate & kValue),
+           .packet_life_time = static_cast<uint8_t>(record.packetlifetime & kValue)};
+  show_path();
+  state_ = State::kRouteResolved;
+  report(RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+bool Id::path_reaches_port() const {
+  return is_iwarp() || (same_gid(path_.dgid, port_gid()) && same_gid(path_.sgid, port_gid()) &&
+                        ntohs(path_.dlid) == port_lid() && path_.pkey == kPartitionKey &&
+                        path_.mtu >= IBV_MTU_256 && path_.mtu <= IBV_MTU_4096);
 }
 
 bool Id::take_port(const Address& address, bool exclusive) {
@@ -138,6 +176,7 @@ void Id::resolve_address(const sockaddr* from, const Address& to) {
 }
 
 void Id::resolve_route() {
+  counters.route_lookups.add(1);
   require(state_ == State::kAddressResolved);
   if (settings.port_down) return report(RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
   set_path();
@@ -147,6 +186,7 @@ void Id::resolve_route() {
 
 void Id::join(const Address& address, bool receives, void* user_context) {
   require(datagram() && verbs != nullptr);
+  require(!is_iwarp(), EOPNOTSUPP);
   require(state_ == State::kBound || state_ == State::kAddressResolved);
   const uint64_t unique = static_cast<uint64_t>(this_process) << 32 | ++device.cm().last_handle;
   const Group& group = groups_.emplace_back(address, group_gid(address, unique), receives);

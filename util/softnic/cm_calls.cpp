@@ -117,6 +117,19 @@ T option_value(const void* value, size_t size) {
   return result;
 }
 
+/// The first record in the list that is good for both directions, as the kernel chooses.
+ibv_path_record usable_path(const void* list, size_t size) {
+  constexpr uint32_t kUsable =
+      IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+  require(list != nullptr && size % sizeof(ibv_path_data) == 0);
+  for (size_t offset = 0; offset < size; offset += sizeof(ibv_path_data)) {
+    const auto entry = option_value<ibv_path_data>(static_cast<const std::byte*>(list) + offset,
+                                                   sizeof(ibv_path_data));
+    if (entry.flags == kUsable) return entry.path;
+  }
+  throw Failure{EINVAL};
+}
+
 }  // namespace
 
 SOFTNIC_EXPORT ibv_context** rdma_get_devices(int* count) {
@@ -197,6 +210,10 @@ SOFTNIC_EXPORT int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) 
 
 SOFTNIC_EXPORT int rdma_set_option(rdma_cm_id* id, int level, int name, void* value, size_t size) {
   return id_call(__func__, id, [&](Id& self) {
+    if (level == RDMA_OPTION_IB) {
+      require(name == RDMA_OPTION_IB_PATH, ENOSYS);
+      return self.adopt_path(usable_path(value, size));
+    }
     require(level == RDMA_OPTION_ID, EOPNOTSUPP);
     if (name == RDMA_OPTION_ID_ACK_TIMEOUT) {
       require(id->qp_type == IBV_QPT_RC);
@@ -267,9 +284,11 @@ SOFTNIC_EXPORT int rdma_establish(rdma_cm_id* id) {
   });
 }
 
-/// No confirmation is ever lost, so there is nothing to make up for.
 SOFTNIC_EXPORT int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
-  return id_call(__func__, id, [&](Id&) { require(event == IBV_EVENT_COMM_EST); });
+  return id_call(__func__, id, [&](Id& self) {
+    require(event == IBV_EVENT_COMM_EST);
+    self.notify();
+  });
 }
 
 SOFTNIC_EXPORT int rdma_disconnect(rdma_cm_id* id) {

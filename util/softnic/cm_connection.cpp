@@ -25,10 +25,11 @@ constexpr uint8_t kMaxRetries = 7;
 constexpr Microseconds kTimeWait = 1000 * kMillisecond;
 
 void set_private_data(Offer& offer, const void* data, size_t size, size_t room) {
-  require(size <= room);
+  require(size <= room || is_iwarp());
   offer.private_data = {};
   if (data != nullptr) std::memcpy(offer.private_data.data(), data, size);
-  offer.private_data_size = room;
+  const size_t given = data != nullptr ? size : 0;
+  offer.private_data_size = is_iwarp() ? given : room;  // InfiniBand pads it.
 }
 
 /// 0xff asks for as many as there can be.
@@ -42,7 +43,9 @@ uint8_t read_depth(uint8_t wanted, uint8_t most) {
 
 /// States in which the peer owes an answer have a time limit.
 void Id::enter(State state) {
+  if (connecting()) counters.connecting.set(counters.connecting.current - 1);
   state_ = state;
+  if (connecting()) counters.connecting.set(counters.connecting.current + 1);
   if (state != State::kConnecting && state != State::kAccepted && state != State::kDisconnecting) {
     return;
   }
@@ -74,6 +77,7 @@ Offer Id::make_offer(const rdma_conn_param* parameters, size_t room) const {
                                                       .rnr_retry_count = kMaxRetries};
   Offer offer{.qp_number = qp != nullptr ? qp->qp_num : given.qp_num};
   offer.traffic_class = path_.traffic_class;
+  offer.service_level = path_.sl;
   set_private_data(offer, given.private_data, given.private_data_len, room);
   if (datagram()) return offer;
   const bool replies = state_ == State::kRequested;
@@ -99,6 +103,7 @@ int Id::qp_attributes(ibv_qp_attr& attributes) const {
     if (remote_.initiator_depth != 0) {
       attributes.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
     }
+    if (is_iwarp()) attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
     return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
            (datagram() ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
   }
@@ -106,9 +111,11 @@ int Id::qp_attributes(ibv_qp_attr& attributes) const {
   if (datagram()) return IBV_QP_STATE | (to == IBV_QPS_RTS ? IBV_QP_SQ_PSN : 0);
   require(state_ >= State::kReplied && state_ <= State::kConnected);
   if (to == IBV_QPS_RTR) {
-    attributes.ah_attr = {.dlid = kLid, .port_num = kPort};
-    attributes.ah_attr.grh = {.dgid = port_gid(), .traffic_class = path_.traffic_class};
-    attributes.ah_attr.is_global = path_.traffic_class != 0 ? 1 : 0;
+    attributes.ah_attr = route_to_port();
+    attributes.ah_attr.sl = path_.sl;
+    attributes.ah_attr.grh.dgid = port_gid();
+    attributes.ah_attr.grh.traffic_class = path_.traffic_class;
+    if (path_.traffic_class != 0) attributes.ah_attr.is_global = 1;
     attributes.path_mtu = IBV_MTU_4096;
     attributes.dest_qp_num = remote_.qp_number;
     attributes.max_dest_rd_atomic = read_depth(RDMA_MAX_RESP_RES, remote_.initiator_depth);
@@ -117,6 +124,10 @@ int Id::qp_attributes(ibv_qp_attr& attributes) const {
   }
   attributes.timeout = ack_timeout;
   attributes.retry_cnt = std::max(local.retry_count, remote_.retry_count);  // The request's.
+  if (is_iwarp()) {  // TCP has its own patience.
+    attributes.timeout = kDefaultAckTimeout;
+    attributes.retry_cnt = kMaxRetries;
+  }
   attributes.rnr_retry = remote_.rnr_retry_count;  // Each side chooses for the other.
   attributes.max_rd_atomic = read_depth(RDMA_MAX_INIT_DEPTH, remote_.responder_resources);
   return IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
@@ -126,6 +137,8 @@ int Id::qp_attributes(ibv_qp_attr& attributes) const {
 void Id::prepare_qp(ibv_qp* target, ibv_qp_state goal) const {
   for (const ibv_qp_state step : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
     if (target == nullptr || step > goal) return;
+    // On iWARP the kernel takes over from wherever the program has got to.
+    if (is_iwarp() && step <= static_cast<Qp*>(target)->current_state()) continue;
     ibv_qp_attr attributes{.qp_state = step};
     const int mask = qp_attributes(attributes);
     if (state_ == State::kRequested) {
@@ -141,8 +154,10 @@ void Id::fail_qp() {
 }
 
 void Id::connect(const rdma_conn_param* parameters) {
-  require(state_ == State::kRouteResolved);
+  require(state_ == State::kRouteResolved && path_reaches_port());
+  require(!datagram() || !is_iwarp(), EOPNOTSUPP);
   local = make_offer(parameters, datagram() ? kDatagramRequestRoom : kRequestRoom);
+  require(!is_iwarp() || offered_qp() != nullptr);
   peer_ = device.fabric().find(port_name(ps, destination().any.sa_family, port_of(destination())));
   enter(State::kConnecting);
   send(Kind::kRequest);
@@ -162,6 +177,7 @@ void Id::take_request(const PeerRef& peer, const Message& request) {
   child->remote_ = request.offer;
   child->attach_device();
   child->set_path();
+  child->path_.sl = request.offer.service_level;
   child->enter(State::kRequested);
   auto news = child->new_event(RDMA_CM_EVENT_CONNECT_REQUEST, 0, request.offer);
   news->listen_id = this;
@@ -170,11 +186,17 @@ void Id::take_request(const PeerRef& peer, const Message& request) {
 }
 
 void Id::accept(const rdma_conn_param* parameters) {
+  require(!is_iwarp() || !muted_ || state_ == State::kRequested, ECONNRESET);
   require(state_ == State::kRequested);
   local = make_offer(parameters, datagram() ? kDatagramReplyRoom : kReplyRoom);
-  if (!datagram()) prepare_qp(qp, IBV_QPS_RTS);
+  if (is_iwarp()) {
+    open_stream();
+  } else if (!datagram()) {
+    prepare_qp(qp, IBV_QPS_RTS);
+  }
   muted_ = false;
   send(Kind::kReply);
+  if (is_iwarp()) return report(RDMA_CM_EVENT_ESTABLISHED);
   enter(datagram() ? State::kClosed : State::kAccepted);
 }
 
@@ -194,9 +216,18 @@ void Id::establish() {
   enter(State::kConnected);
 }
 
+void Id::notify() {
+  require(peer_ != nullptr);
+  if (is_iwarp()) return;
+  require(state_ != State::kConnected, EISCONN);
+  require(state_ == State::kAccepted);
+  receive({Kind::kReady});
+}
+
 bool Id::disconnect() {
   fail_qp();
   require(peer_ != nullptr && !datagram());
+  if (is_iwarp()) return close_stream(true);
   if (state_ == State::kConnected) {
     send(Kind::kDisconnect);
     enter(State::kDisconnecting);
@@ -227,6 +258,7 @@ void Id::refused(int reason, Offer offer) {
 }
 
 void Id::receive(const Message& message) {
+  if (is_iwarp()) return receive_on_stream(message);
   if (message.kind == Kind::kReply && state_ == State::kConnecting) {
     remote_handle = message.source;
     remote_ = message.offer;
@@ -238,7 +270,8 @@ void Id::receive(const Message& message) {
   } else if (message.kind == Kind::kReject && state_ >= State::kConnecting &&
              state_ <= State::kConnected) {
     refused(message.status, message.offer);
-  } else if (message.kind == Kind::kDisconnect && state_ == State::kConnected) {
+  } else if (message.kind == Kind::kDisconnect &&
+             (state_ == State::kConnected || state_ == State::kAccepted)) {
     disconnected(State::kDisconnectReceived);
   } else if (message.kind == Kind::kDisconnect) {
     send(Kind::kDisconnectReply);
@@ -250,6 +283,8 @@ void Id::receive(const Message& message) {
 
 /// Acts out what the dead process's kernel would have sent.
 void Id::handle_death() {
+  // A peer with no process is a port that nobody listened on.
+  if (is_iwarp()) return receive({peer_->pid == 0 ? Kind::kReject : Kind::kDisconnect});
   if (state_ == State::kConnecting) return refused(kRejectNoListener);
   if (state_ >= State::kReplied && state_ <= State::kAccepted) return refused(kRejectByConsumer);
   receive({Kind::kDisconnect});

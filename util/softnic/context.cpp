@@ -16,7 +16,6 @@
 namespace softnic {
 namespace {
 
-constexpr uint64_t kGuid = 0x0277'6566'7400'0001;  // Locally administered, then "weft".
 constexpr uint64_t kSubnetPrefix = 0xfe80'0000'0000'0000;
 
 /// Vendors' libraries look past an ibv_device to see whether it is theirs. They find zeros.
@@ -49,20 +48,22 @@ const void* object_of(const ibv_async_event& event) {
 
 ibv_device_attr device_attributes() {
   require_device();
-  const auto limit = [](const Number& number) { return static_cast<int>(number); };
+  const auto limit = [](int64_t number) { return static_cast<int>(number); };
+  const auto unless_iwarp = [&](int64_t number) { return is_iwarp() ? 0 : limit(number); };
   return {
       .fw_ver = PACKAGE_VERSION,
       .node_guid = htobe64(kGuid),
       .sys_image_guid = htobe64(kGuid),
       .max_mr_size = static_cast<uint64_t>(settings.max_mr_size),
       .page_size_cap = ~uint64_t{0xfff},
-      .vendor_id = kGuid >> 40,
+      .vendor_id = static_cast<uint32_t>(settings.vendor_id),
       .max_qp = limit(settings.max_qp),
       .max_qp_wr = limit(settings.max_qp_wr),
-      .device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SYS_IMAGE_GUID |
-                          IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_CURR_QP_STATE_MOD,
-      .max_sge = limit(settings.max_sge),
-      .max_sge_rd = limit(settings.max_sge),
+      .device_cap_flags = static_cast<unsigned>(unless_iwarp(IBV_DEVICE_RC_RNR_NAK_GEN)) |
+                          IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_PORT_ACTIVE_EVENT |
+                          IBV_DEVICE_CURR_QP_STATE_MOD,
+      .max_sge = limit(receive_sge_limit()),
+      .max_sge_rd = limit(read_sge_limit()),
       .max_cq = limit(settings.max_cq),
       .max_cqe = limit(settings.max_cqe),
       .max_mr = limit(settings.max_mr),
@@ -70,11 +71,11 @@ ibv_device_attr device_attributes() {
       .max_qp_rd_atom = limit(settings.max_qp_rd_atom),
       .max_res_rd_atom = limit(settings.max_qp_rd_atom) * limit(settings.max_qp),
       .max_qp_init_rd_atom = limit(settings.max_qp_rd_atom),
-      .atomic_cap = IBV_ATOMIC_HCA,
-      .max_mcast_grp = limit(settings.max_mcast_qp_attach),
-      .max_mcast_qp_attach = limit(settings.max_mcast_qp_attach),
-      .max_total_mcast_qp_attach = limit(settings.max_mcast_qp_attach),
-      .max_ah = limit(settings.max_ah),
+      .atomic_cap = has_atomics() ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
+      .max_mcast_grp = unless_iwarp(settings.max_mcast_qp_attach),
+      .max_mcast_qp_attach = unless_iwarp(settings.max_mcast_qp_attach),
+      .max_total_mcast_qp_attach = unless_iwarp(settings.max_mcast_qp_attach),
+      .max_ah = unless_iwarp(settings.max_ah),
       .max_srq = limit(settings.max_srq),
       .max_srq_wr = limit(settings.max_srq_wr),
       .max_srq_sge = limit(settings.max_srq_sge),
@@ -93,13 +94,14 @@ ibv_port_attr port_attributes() {
       .gid_tbl_len = 1,
       .max_msg_sz = static_cast<uint32_t>(settings.max_msg_sz),
       .pkey_tbl_len = 1,
-      .lid = kLid,
-      .sm_lid = kLid,
+      .lid = port_lid(),
+      .sm_lid = port_lid(),
       .max_vl_num = 1,
       .active_width = 2,   // 4X
       .active_speed = 32,  // EDR
       .phys_state = settings.port_down ? kPolling : kLinkUp,
-      .link_layer = IBV_LINK_LAYER_INFINIBAND,
+      .link_layer =
+          static_cast<uint8_t>(is_ethernet() ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND),
   };
 }
 
@@ -132,12 +134,28 @@ void require_first_entry(uint32_t port, int64_t index) {
 }
 
 ibv_gid_entry gid_entry() {
-  return {.gid = port_gid(), .port_num = kPort, .gid_type = IBV_GID_TYPE_IB};
+  return {.gid = port_gid(),
+          .port_num = kPort,
+          .gid_type = is_roce() ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB};
 }
 
 }  // namespace
 
 ibv_gid port_gid() { return {.global = {htobe64(kSubnetPrefix), htobe64(kGuid)}}; }
+
+uint16_t port_lid() { return is_ethernet() ? 0 : kLid; }
+
+ibv_ah_attr route_to_port() {
+  if (!is_roce()) return {.dlid = port_lid(), .port_num = kPort};
+  return {.grh = {.dgid = port_gid(), .hop_limit = 64}, .is_global = 1, .port_num = kPort};
+}
+
+void show_transport() {
+  const ibv_transport_type transport = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+  if (the.device.transport_type == transport) return;
+  the.device.transport_type = transport;
+  the.device.node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
+}
 
 Context::Context() : verbs_context{} {
   sz = sizeof(verbs_context);
@@ -277,7 +295,7 @@ SOFTNIC_EXPORT ssize_t _ibv_query_gid_table(ibv_context*, ibv_gid_entry* entries
 SOFTNIC_EXPORT int ibv_query_gid_type(ibv_context*, uint8_t port, unsigned index, int* type) {
   return status_call(__func__, [&] {
     require_first_entry(port, index);
-    *type = 0;  // InfiniBand or RoCE v1.
+    *type = is_roce() ? 1 : 0;  // RoCE v2, or anything else.
   });
 }
 

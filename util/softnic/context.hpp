@@ -10,7 +10,16 @@ namespace softnic {
 inline constexpr uint8_t kPort = 1;
 inline constexpr uint16_t kPartitionKey = 0xffff;
 
+inline constexpr uint64_t kGuid = 0x0277'6566'7400'0001;  // Locally administered, then "weft".
+inline constexpr uint32_t kOwnVendor = kGuid >> 40;
+
 ibv_gid port_gid();
+/// Ethernet has none.
+uint16_t port_lid();
+/// How to address the port, with a global route where RoCE needs one.
+ibv_ah_attr route_to_port();
+/// Brings the ibv_device, which programs read without a call, into line with the settings.
+void show_transport();
 
 inline bool same_gid(const ibv_gid& a, const ibv_gid& b) {
   return a.global.subnet_prefix == b.global.subnet_prefix &&

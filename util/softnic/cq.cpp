@@ -172,6 +172,7 @@ SOFTNIC_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* us
 
 SOFTNIC_EXPORT int ibv_resize_cq(ibv_cq* cq, int entries) {
   return errno_call(__func__, [&] {
+    require(settings.resize_cq != 0, EOPNOTSUPP);
     const std::lock_guard lock(control());
     static_cast<Cq*>(cq)->resize(entries);
   });

@@ -54,6 +54,8 @@ void meet_multicast_users() {
 SOFTNIC_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* route) {
   return pointer_call(__func__, [&]() -> ibv_ah* {
     require_device();
+    require(!is_iwarp(), EOPNOTSUPP);
+    require(route->is_global != 0 || !is_roce());
     require(route->port_num == kPort && (route->is_global == 0 || route->grh.sgid_index == 0));
     if (route->is_global != 0 && is_multicast(route->grh.dgid)) meet_multicast_users();
     const std::lock_guard lock(control());

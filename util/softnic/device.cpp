@@ -74,7 +74,7 @@ void Device::after_fork_in_child() {
     device->any_stalled_ = false;
     device->fabric_.abandon();
   }
-  counters.queue_pairs = 0;
+  for (Gauge* gauge : {&counters.queue_pairs, &counters.connecting}) std::construct_at(gauge);
   counters.registered_bytes = 0;
   Context::unshare_all();
   for (Monitor* monitor : {&leaf(), &control()}) {
@@ -199,6 +199,8 @@ void Device::handle(const PeerRef& peer, const Message& message) {
     case Message::Kind::kQpFailed:
       return with(qps,
                   [&](Qp& qp) { qp.report_failure(static_cast<ibv_event_type>(message.status)); });
+    case Message::Kind::kStreamClosed:
+      return with(cm_->ids, [](Id& id) { id.close_stream(true); });
     default:
       return cm_->receive(peer, message);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 namespace softnic {
 namespace {
@@ -13,9 +14,12 @@ struct Faults {
   Break break_how = Break::kNo;
   Countdown drop_when;
   rdma_cm_event_type drop_event{};
+  std::array<Countdown, 2> losses;
+  int keepers = 0;
   // Apart, so that the timing of rdma_cm's delays can't change which requests break.
   std::mt19937_64 break_random;
   std::mt19937_64 delay_random;
+  std::mt19937_64 loss_random;
 };
 
 Faults& faults() {
@@ -29,12 +33,23 @@ bool strikes(Countdown& when) {
   return struck;
 }
 
+Countdown& countdown_of(Loss what) { return faults().losses.at(std::to_underlying(what)); }
+
+void decide_instrumentation() {
+  settings.instrumented =
+      !faults().calls.empty() || !faults().break_when.spent() ||
+      !countdown_of(Loss::kResponse).spent() || faults().keepers != 0 || has_posting_habits() ||
+      (settings.count | settings.hold | settings.send_delay | settings.completion_delay |
+       settings.write_delay | settings.break_rate) != 0;
+}
+
 }  // namespace
 
 void seed_faults(uint64_t seed) {
   const std::lock_guard lock(leaf());
   faults().break_random.seed(seed);
   faults().delay_random.seed(~seed);
+  faults().loss_random.seed(seed + 1);
 }
 
 void arm_call_faults(std::vector<CallFault> calls) {
@@ -54,11 +69,20 @@ void arm_event_drop(Countdown when, rdma_cm_event_type event) {
   faults().drop_event = event;
 }
 
+void arm_loss(Loss what, Countdown when) {
+  const std::lock_guard lock(leaf());
+  countdown_of(what) = when;
+}
+
 void refresh_instrumentation() {
   const std::lock_guard lock(leaf());
-  settings.instrumented = !faults().calls.empty() || !faults().break_when.spent() ||
-                          (settings.count | settings.hold | settings.send_delay |
-                           settings.completion_delay | settings.break_rate) != 0;
+  decide_instrumentation();
+}
+
+void keep_instrumented(bool keeps) {
+  const std::lock_guard lock(leaf());
+  faults().keepers += keeps ? 1 : -1;
+  decide_instrumentation();
 }
 
 int next_call_failure(const char* verb) {
@@ -84,6 +108,20 @@ bool drops_event(rdma_cm_event_type event) {
   return event == faults().drop_event && strikes(faults().drop_when);
 }
 
+bool loses(Loss what) {
+  const std::lock_guard lock(leaf());
+  return strikes(countdown_of(what));
+}
+
+bool loses_cm_message() {
+  const uint64_t percent = settings.cm_loss;
+  if (percent == 0) return false;
+  const std::lock_guard lock(leaf());
+  if (faults().loss_random() % 100 >= percent) return false;
+  counters.faults.add(1);
+  return true;
+}
+
 Microseconds random_delay(Microseconds longest) {
   if (longest == 0) return 0;
   const std::lock_guard lock(leaf());
@@ -91,17 +129,32 @@ Microseconds random_delay(Microseconds longest) {
 }
 
 void read_counters(softnic_counters* out) {
-  *out = {counters.sends,           counters.send_doorbells, counters.receives,
-          counters.recv_doorbells,  counters.completions,    counters.wire_bytes,
-          counters.registrations,   counters.faults,         counters.queue_pairs,
-          counters.registered_bytes};
+  *out = {counters.sends,
+          counters.send_doorbells,
+          counters.receives,
+          counters.recv_doorbells,
+          counters.completions,
+          counters.wire_bytes,
+          counters.registrations,
+          counters.faults,
+          counters.queue_pairs.current,
+          counters.registered_bytes,
+          counters.rnr_waits,
+          counters.queue_pairs.peak,
+          counters.route_lookups,
+          counters.connecting.peak};
 }
 
 void reset_counters() {
   for (auto* counter :
        {&counters.sends, &counters.send_doorbells, &counters.receives, &counters.recv_doorbells,
-        &counters.completions, &counters.wire_bytes, &counters.registrations, &counters.faults}) {
+        &counters.completions, &counters.wire_bytes, &counters.registrations, &counters.faults,
+        &counters.rnr_waits, &counters.route_lookups}) {
     *counter = 0;
+  }
+  const std::lock_guard lock(control());
+  for (Gauge* gauge : {&counters.queue_pairs, &counters.connecting}) {
+    gauge->peak = static_cast<uint64_t>(gauge->current);
   }
 }
 

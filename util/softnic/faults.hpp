@@ -33,15 +33,23 @@ struct CallFault {
 /// Whether a request's link breaks, and if so whether its data lands first.
 enum class Break { kNo, kBefore, kAfter };
 
+/// What can be lost by count: a read's response, and the last message of a handshake.
+enum class Loss { kResponse, kReady };
+
 void seed_faults(uint64_t seed);
 void arm_call_faults(std::vector<CallFault> faults);
 void arm_break(Countdown when, Break how);
 void arm_event_drop(Countdown when, rdma_cm_event_type event);
+void arm_loss(Loss what, Countdown when);
 void refresh_instrumentation();
+/// Keeps requests off the fast path, whatever the settings, until a matching call with false.
+void keep_instrumented(bool keeps);
 
 [[gnu::cold]] int next_call_failure(const char* verb);
 Break next_break();
 bool drops_event(rdma_cm_event_type event);
+bool loses(Loss what);
+bool loses_cm_message();
 /// From half of `longest` to all of it.
 Microseconds random_delay(Microseconds longest);
 
@@ -50,9 +58,20 @@ inline int injected_failure(const char* verb) {
   return settings.instrumented ? next_call_failure(verb) : 0;
 }
 
+/// A number of things, and the most that there have been. It changes under control().
+struct Gauge {
+  Relaxed<uint64_t> current, peak;
+
+  void set(uint64_t value) {
+    current = value;
+    if (value > peak) peak = value;
+  }
+};
+
 struct Counters {
   Relaxed<uint64_t> sends, send_doorbells, receives, recv_doorbells, completions, wire_bytes;
-  Relaxed<uint64_t> registrations, faults, queue_pairs, registered_bytes;
+  Relaxed<uint64_t> registrations, faults, registered_bytes, rnr_waits, route_lookups;
+  Gauge queue_pairs, connecting;
 };
 inline constinit Counters counters;
 

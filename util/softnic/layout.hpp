@@ -15,7 +15,7 @@
 
 namespace softnic {
 
-inline constexpr uint32_t kLayoutVersion = 4;  // Processes with different layouts never meet.
+inline constexpr uint32_t kLayoutVersion = 5;  // Processes with different layouts never meet.
 inline constexpr size_t kCacheLine = 64;
 
 // A queue pair's number is its process's node number, then its slot in that process.
@@ -171,6 +171,7 @@ struct SharedQp {
   uint32_t min_rnr_timer;
   Offset receive_queue;
   Offset receive_cq;
+  Relaxed<bool> awaits_first_request;  // On iWARP, the end that accepted sends nothing until then.
 };
 
 struct Attachment {

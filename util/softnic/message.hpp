@@ -25,8 +25,9 @@ struct Offer {
   uint8_t rnr_retry_count;
   uint8_t srq;
   uint8_t traffic_class;
+  uint8_t service_level;
   uint8_t private_data_size;  // After padding.
-  std::array<uint8_t, 196> private_data;
+  std::array<uint8_t, UINT8_MAX> private_data;
 };
 
 struct Message {
@@ -38,6 +39,8 @@ struct Message {
     kCqOverrun,
     kSrqLimit,
     kQpFailed,  // `status` is the asynchronous event to raise.
+
+    kStreamClosed,  // To itself: the iWARP queue pair of the id `target` has failed or gone.
 
     // rdma_cm. `target` and `source` are handles of ids.
     kRequest,

@@ -64,18 +64,18 @@ uint32_t free_number(Device& device) {
 
 void check_creation(const ibv_pd& pd, const ibv_qp_init_attr& init) {
   require_device();
-  require(init.qp_type == IBV_QPT_RC || init.qp_type == IBV_QPT_UD, EOPNOTSUPP);
+  require(init.qp_type == IBV_QPT_RC || (init.qp_type == IBV_QPT_UD && !is_iwarp()), EOPNOTSUPP);
   for (ibv_cq* cq : {init.send_cq, init.recv_cq}) {
     require(cq != nullptr && cq->context == pd.context &&
             !static_cast<Cq*>(cq)->device.inherited());
   }
   const ibv_qp_cap& cap = init.cap;
   require(cap.max_send_wr <= settings.max_qp_wr && cap.max_send_sge <= settings.max_sge);
-  require(cap.max_inline_data <= settings.max_inline_data);
+  require(cap.max_inline_data <= settings.max_inline_data || settings.lowers_inline != 0);
   if (init.srq != nullptr) {
     require(init.srq->context == pd.context && !static_cast<Srq*>(init.srq)->device.inherited());
   } else {
-    require(cap.max_recv_wr <= settings.max_qp_wr && cap.max_recv_sge <= settings.max_sge);
+    require(cap.max_recv_wr <= settings.max_qp_wr && cap.max_recv_sge <= receive_sge_limit());
   }
 }
 
@@ -101,7 +101,7 @@ Qp::Qp(ibv_pd* protection, const ibv_qp_init_attr& init)
       signal_all_(init.sq_sig_all != 0) {
   if (srq == nullptr) receives_.emplace(device_, *pd, init.cap.max_recv_wr, init.cap.max_recv_sge);
   device_.qps[qp_num] = this;
-  counters.queue_pairs = device_.qps.size();
+  counters.queue_pairs.set(device_.qps.size());
   shared_.send_queue.depth = init.cap.max_send_wr;
   shared_.send_queue.max_sge = init.cap.max_send_sge;
   const Visit visit(device_);
@@ -120,7 +120,7 @@ void Qp::retire() {
   }
   reset();
   device_.qps.erase(qp_num);
-  counters.queue_pairs = device_.qps.size();
+  counters.queue_pairs.set(device_.qps.size());
 }
 
 void Qp::check(const ibv_qp_attr& wanted, int mask) const {
@@ -133,6 +133,7 @@ void Qp::check(const ibv_qp_attr& wanted, int mask) const {
   require(!given(IBV_QP_PKEY_INDEX) || wanted.pkey_index == 0);
   require(!given(IBV_QP_AV) || wanted.ah_attr.port_num == kPort);
   require(!given(IBV_QP_AV) || wanted.ah_attr.is_global == 0 || wanted.ah_attr.grh.sgid_index == 0);
+  require(!given(IBV_QP_AV) || wanted.ah_attr.is_global != 0 || !is_roce());
   require(!given(IBV_QP_PATH_MTU) ||
           (wanted.path_mtu >= IBV_MTU_256 && wanted.path_mtu <= IBV_MTU_4096));
   require(!given(IBV_QP_DEST_QPN) || wanted.dest_qp_num <= kMulticastQp);
@@ -158,7 +159,7 @@ void Qp::adopt(const ibv_qp_attr& wanted, int mask) {
   take(IBV_QP_SQ_PSN, &ibv_qp_attr::sq_psn);
   take(IBV_QP_MAX_QP_RD_ATOMIC, &ibv_qp_attr::max_rd_atomic);
   take(IBV_QP_MAX_DEST_RD_ATOMIC, &ibv_qp_attr::max_dest_rd_atomic);
-  take(IBV_QP_MIN_RNR_TIMER, &ibv_qp_attr::min_rnr_timer);
+  if (settings.ignores_rnr_timer == 0) take(IBV_QP_MIN_RNR_TIMER, &ibv_qp_attr::min_rnr_timer);
   take(IBV_QP_DEST_QPN, &ibv_qp_attr::dest_qp_num);
 }
 
@@ -172,7 +173,7 @@ void Qp::modify(const ibv_qp_attr& wanted, int mask) {
   const bool moves = (mask & IBV_QP_STATE) != 0;
   if (moves) state = wanted.qp_state;
   if (moves && state == IBV_QPS_RESET) return reset();
-  if (moves && state == IBV_QPS_ERR) return enter_error();
+  if (moves && state == IBV_QPS_ERR) return enter_error(Cause::kAsked);
 
   const Visit visit(device_);
   // A requester may have failed it since the check.
@@ -190,10 +191,13 @@ void Qp::query(ibv_qp_attr& attributes, ibv_qp_init_attr& init) {
 }
 
 void Qp::reset() {
+  place_writes(kNever);
+  close_stream();
   {
     Visit visit(device_);
     shared_.state = IBV_QPS_RESET;
     shared_.remote_number = 0;
+    shared_.awaits_first_request = false;
     visit.await_transfers(&Transfer::qp_number, qp_num);
   }
   // Completions stay in their CQs, but no longer free slots.
@@ -209,20 +213,27 @@ void Qp::reset() {
   peer_.reset();
   attributes_ = {.cap = attributes_.cap};
   unreported_ = 0;
+  unretired_.clear();
+  response_deadline_ = kNever;
+  must_speak_first_ = false;
   stall_ = IBV_WC_SUCCESS;
   flushed_ = false;
 }
 
-void Qp::enter_error() {
+void Qp::enter_error(Cause cause) {
   if (std::exchange(flushed_, true)) return;
+  if (current_state() == IBV_QPS_ERR) cause = Cause::kFault;  // A requester got there first.
+  // What was acknowledged must land, but iWARP has acknowledged nothing.
+  if (is_iwarp() && cause == Cause::kFault) late_writes_.discard();
+  place_writes(kNever);
   {
     Visit visit(device_);
     shared_.state = IBV_QPS_ERR;
     visit.await_transfers(&Transfer::qp_number, qp_num);
   }
   flush_sends();
-  if (srq == nullptr) return flush_receives();
-  Context::of(context).raise(IBV_EVENT_QP_LAST_WQE_REACHED, static_cast<ibv_qp*>(this));
+  srq == nullptr ? flush_receives() : leave_srq(cause);
+  close_stream();
 }
 
 void Qp::flush_receives() {
@@ -237,7 +248,7 @@ void Qp::fail(std::optional<ibv_event_type> event) {
   const std::lock_guard lock(shared_.send_queue.lock);
   if (flushed_ || current_state() == IBV_QPS_RESET) return;
   if (event) Context::of(context).raise(*event, static_cast<ibv_qp*>(this));
-  enter_error();
+  enter_error(event ? Cause::kFault : Cause::kAsked);
 }
 
 void Qp::report_failure(ibv_event_type event) {
@@ -262,6 +273,8 @@ SOFTNIC_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
   return pointer_call(__func__, [&]() -> ibv_qp* {
     check_creation(*pd, *init);
     if (init->srq != nullptr) init->cap.max_recv_wr = init->cap.max_recv_sge = 0;
+    init->cap.max_inline_data =
+        std::min<int64_t>(init->cap.max_inline_data, settings.max_inline_data);
     const std::lock_guard lock(control());
     return new Qp(pd, *init);
   });

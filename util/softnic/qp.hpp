@@ -1,5 +1,5 @@
 // A queue pair. qp.cpp has its life and its states, send.cpp its send queue, and transfer.cpp
-// what one request does at the responder.
+// what one request does at the responder. habits.cpp and iwarp.cpp have what some adapters add.
 #pragma once
 
 #include <list>
@@ -8,6 +8,7 @@
 #include "cq.hpp"
 #include "datagram.hpp"
 #include "faults.hpp"
+#include "late_writes.hpp"
 #include "receive.hpp"
 
 namespace softnic {
@@ -60,6 +61,9 @@ class Qp : public ibv_qp {
   void report_failure(ibv_event_type event);
   void handle_death(const Peer& peer, bool killed);
   void retry();
+  /// On iWARP, ties it to the connection of the id with this handle.
+  void join_stream(uint32_t id, bool accepted);
+  bool uses_stream(uint32_t id);
 
   int post(ibv_send_wr* wr, ibv_send_wr** bad);
   void flush_receives();
@@ -72,6 +76,9 @@ class Qp : public ibv_qp {
   ReceiveQueue* own_receives() { return receives_ ? &receives_->queue : nullptr; }
 
  private:
+  /// Why it enters the error state: the program or rdma_cm moved it there, or something broke.
+  enum class Cause { kAsked, kFault };
+
   /// A request that could not finish within ibv_post_send. It owns all that `wr` points to.
   struct Deferred {
     Deferred(const ibv_send_wr& original, uint64_t size, bool datagram);
@@ -83,18 +90,27 @@ class Qp : public ibv_qp {
     std::vector<std::byte> inline_data;
     Ah ah{};
     Break fault = Break::kNo;
-    Microseconds due = 0;  // When to carry it out; after that, when to complete it.
+    bool found_no_receive = false;
+    bool unanswered = false;  // A read whose response never comes.
+    Microseconds due = 0;     // When to carry it out; after that, when to complete it.
   };
 
   // The rest needs the send queue's lock.
   void check(const ibv_qp_attr& wanted, int mask) const;
   void adopt(const ibv_qp_attr& wanted, int mask);
   void reset();
-  void enter_error();
+  void enter_error(Cause cause = Cause::kFault);
+  void leave_srq(Cause cause);
 
   int admit(const ibv_send_wr& wr, uint64_t& length) const;
-  [[gnu::noinline]] void defer(const ibv_send_wr& wr, uint64_t length);
+  [[gnu::noinline]] void defer(const ibv_send_wr& wr, uint64_t length, ibv_wc_status status);
   void run_backlog();
+  bool may_start(const Deferred& request) const;
+  ibv_wc_status carry_out(Deferred& request);
+  void give_up(ibv_wc_status status);
+  [[gnu::cold]] void fail_request(const ibv_send_wr& wr, ibv_wc_status status);
+  ibv_wc_status blame_unretired(ibv_wc_status status);
+  void place_writes(Microseconds time);
   bool keeps_trying(ibv_wc_status status);
   void complete_landed(Microseconds time);
   void succeed(const ibv_send_wr& wr, uint64_t length);
@@ -108,6 +124,10 @@ class Qp : public ibv_qp {
                                                     uint64_t length);
   [[gnu::noinline]] ibv_wc_status attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packet,
                                                    uint64_t length);
+  ibv_wc_status attempt_on_stream(const ibv_send_wr& wr, uint64_t length);
+  template <class Action>
+  void with_responder(const Action& action);
+  void close_stream();
 
   Device& device_;
   Arena& arena_;
@@ -129,8 +149,15 @@ class Qp : public ibv_qp {
   std::list<Deferred> landed_;  // Carried out, with their completions delayed.
   ibv_wc_status stall_ = IBV_WC_SUCCESS;
   Microseconds stalled_since_ = 0;
+  Microseconds response_deadline_ = kNever;  // When an unanswered read fails.
+  LateWrites late_writes_;
+  std::vector<uint64_t> unretired_;  // With blames_oldest, the ids of those in `unreported_`.
+  uint32_t stream_ = 0;              // On iWARP, the handle of its id while it is connected.
+  bool must_speak_first_ = false;
 };
 
+/// Changes a request as the driver would misread it. Returns the errno if the driver refuses it.
+int adapt_to_driver(ibv_send_wr& wr);
 int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad);
 
 }  // namespace softnic

@@ -39,11 +39,15 @@ int refuse(int error, ibv_recv_wr* request, ibv_recv_wr** bad) {
 [[gnu::cold]] int append_instrumented(const char* verb, ReceiveQueue& queue, ibv_recv_wr* request,
                                       ibv_recv_wr** bad) {
   if (const int error = injected_failure(verb)) return refuse(error, request, bad);
-  const int error = append(queue, request, bad);
   count(counters.recv_doorbells);
-  for (; request != (error != 0 ? *bad : nullptr); request = request->next)
+  for (; request != nullptr; request = request->next) {
+    ibv_recv_wr single{request->wr_id, nullptr, request->sg_list,
+                       sges_read(request->sg_list, request->num_sge)};
+    ibv_recv_wr* refused = nullptr;
+    if (const int error = append(queue, &single, &refused)) return refuse(error, request, bad);
     count(counters.receives);
-  return error;
+  }
+  return 0;
 }
 
 }  // namespace

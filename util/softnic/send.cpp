@@ -17,6 +17,16 @@ bool is_stall(ibv_wc_status status) {
   return status == kNotReady || status == kSilent || status == kGone || status == kLinking;
 }
 
+bool is_local_error(ibv_wc_status status) {
+  return status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_PROT_ERR;
+}
+
+/// Whether the responder must have placed all earlier writes before it acts on this request.
+bool follows_writes(const ibv_send_wr& wr, uint64_t length) {
+  if (wr.opcode == IBV_WR_RDMA_READ) return length != 0 || is_iwarp();
+  return wr.opcode != IBV_WR_RDMA_WRITE;
+}
+
 /// The delay that min_rnr_timer encodes: 10, 20, 30, 40, 60, 80, 120 µs and so on; 0 is longest.
 Microseconds rnr_delay(uint32_t code) {
   code = code % 32 == 0 ? 32 : code % 32;
@@ -76,7 +86,7 @@ inline void Qp::succeed(const ibv_send_wr& wr, uint64_t length) {
   }
 }
 
-inline int Qp::post(ibv_send_wr* wr, ibv_send_wr** bad) {
+[[gnu::always_inline]] inline int Qp::post(ibv_send_wr* wr, ibv_send_wr** bad) {
   WorkQueue& queue = shared_.send_queue;
   const std::lock_guard lock(queue.lock);
   for (; wr != nullptr; wr = wr->next) {
@@ -89,21 +99,38 @@ inline int Qp::post(ibv_send_wr* wr, ibv_send_wr** bad) {
     if (status == IBV_WC_SUCCESS) [[likely]] {
       succeed(*wr, length);
     } else if (is_stall(status)) {
-      defer(*wr, length);
+      defer(*wr, length, status);
     } else {
-      complete(*wr, length, status);
-      enter_error();
+      fail_request(*wr, status);
     }
   }
   return 0;
 }
 
-int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad) {
-  if (settings.instrumented) [[unlikely]] {
-    if (const int error = injected_failure("ibv_post_send")) return refuse(error, wr, bad);
-    count(counters.send_doorbells);
+namespace {
+
+[[gnu::noinline]] int post_instrumented(Qp& qp, ibv_send_wr* wr, ibv_send_wr** bad) {
+  if (const int error = injected_failure("ibv_post_send")) return refuse(error, wr, bad);
+  count(counters.send_doorbells);
+  if (!has_posting_habits()) return qp.post(wr, bad);
+  for (; wr != nullptr; wr = wr->next) {
+    ibv_send_wr single = *wr;
+    single.next = nullptr;
+    ibv_send_wr* refused = nullptr;
+    int error = adapt_to_driver(single);
+    if (error == 0) error = qp.post(&single, &refused);
+    if (error != 0) return refuse(error, wr, bad);
   }
+  return 0;
+}
+
+}  // namespace
+
+int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad) {
   idle_polls = 0;
+  if (settings.instrumented) [[unlikely]] {
+    return post_instrumented(*static_cast<Qp*>(qp), wr, bad);
+  }
   return static_cast<Qp*>(qp)->post(wr, bad);
 }
 
@@ -125,13 +152,18 @@ void Qp::complete(const ibv_send_wr& wr, uint64_t length, ibv_wc_status status) 
   visit.publish(send_cq_->shared, *record, false);
 }
 
-void Qp::defer(const ibv_send_wr& wr, uint64_t length) {
+void Qp::defer(const ibv_send_wr& wr, uint64_t length, ibv_wc_status status) {
   const bool first = backlog_.empty() && landed_.empty();
   Deferred& request = backlog_.emplace_back(wr, length, qp_type == IBV_QPT_UD);
+  request.found_no_receive = status == kNotReady;
+  if (request.found_no_receive) counters.rnr_waits.add(1);
   if (settings.instrumented) {
     count(counters.sends);
     count(counters.wire_bytes, length);
-    if (qp_type == IBV_QPT_RC && current_state() == IBV_QPS_RTS) request.fault = next_break();
+    if (qp_type == IBV_QPT_RC && current_state() == IBV_QPS_RTS) {
+      request.fault = next_break();
+      request.unanswered = wr.opcode == IBV_WR_RDMA_READ && loses(Loss::kResponse);
+    }
     if (settings.send_delay != 0) request.due = now() + random_delay(settings.send_delay);
   }
   // Older requests are left to retry(): it holds control(), so their memory stays registered.
@@ -144,40 +176,88 @@ void Qp::retry() {
 }
 
 void Qp::run_backlog() {
-  while (!backlog_.empty() && current_state() == IBV_QPS_RTS && settings.hold == 0) {
+  while (!backlog_.empty() && current_state() == IBV_QPS_RTS && may_start(backlog_.front())) {
     Deferred& request = backlog_.front();
-    if (request.due != 0 && request.due > now()) break;
     ibv_wc_status status = IBV_WC_RETRY_EXC_ERR;
     if (request.fault != Break::kBefore) {
-      status = attempt(request.wr, request.length);
+      status = carry_out(request);
       if (is_stall(status) && keeps_trying(status)) break;
       if (status == kGone || request.fault == Break::kAfter) status = IBV_WC_RETRY_EXC_ERR;
     }
     stall_ = IBV_WC_SUCCESS;
     const Microseconds delay = random_delay(settings.completion_delay);
     request.due = delay != 0 ? now() + delay : 0;
-    // A responder's refusal acknowledges all before it. A timeout blames the oldest request.
-    if (status != IBV_WC_SUCCESS && status != IBV_WC_RETRY_EXC_ERR) complete_landed(kNever);
     landed_.splice(landed_.end(), backlog_, backlog_.begin());
     if (status == IBV_WC_SUCCESS) {
       complete_landed(delay != 0 ? now() : 0);
     } else {
-      complete(landed_.front().wr, 0, status);
-      landed_.pop_front();
-      enter_error();
+      give_up(status);
     }
   }
+  if (response_deadline_ != kNever && !flushed_ && now() >= response_deadline_) give_up(kSilent);
   if (current_state() == IBV_QPS_ERR) {
     enter_error();
     return flush_sends();
   }
   if (!landed_.empty()) complete_landed(now());
-  if (!backlog_.empty() || !landed_.empty()) device_.retry_later(qp_num);
+  if (!late_writes_.empty()) place_writes(now());
+  if (!backlog_.empty() || !landed_.empty() || !late_writes_.empty()) device_.retry_later(qp_num);
+}
+
+bool Qp::may_start(const Deferred& request) const {
+  if (settings.hold != 0 || shared_.awaits_first_request) return false;
+  if (response_deadline_ != kNever && (request.wr.send_flags & IBV_SEND_FENCE) != 0) return false;
+  return request.due == 0 || request.due <= now();
+}
+
+ibv_wc_status Qp::carry_out(Deferred& request) {
+  if (follows_writes(request.wr, request.length) || late_writes_.full()) place_writes(kNever);
+  if (request.unanswered) {
+    response_deadline_ = std::min(response_deadline_, now() + kLongestWaitForTheGone);
+    return IBV_WC_SUCCESS;
+  }
+  const ibv_wc_status status = is_iwarp() ? attempt_on_stream(request.wr, request.length)
+                                          : attempt(request.wr, request.length);
+  if (status == kNotReady && !std::exchange(request.found_no_receive, true)) {
+    counters.rnr_waits.add(1);
+  }
+  return status;
+}
+
+void Qp::place_writes(Microseconds time) {
+  if (!late_writes_.empty()) late_writes_.place(device_, *peer_, time);
+}
+
+/// Fails the queue pair for the last request in `landed_`, or for an unanswered read before it.
+void Qp::give_up(ibv_wc_status status) {
+  const bool read_waits = response_deadline_ != kNever;
+  if (read_waits) status = IBV_WC_RETRY_EXC_ERR;
+  // On iWARP a send or a write is complete once it has left, and only a read learns of trouble.
+  const bool unreported = is_iwarp() && !is_local_error(status);
+  landed_.back().unanswered = !unreported || fetches(landed_.back().wr.opcode);
+  // A responder's refusal acknowledges all before it. A timeout blames the oldest request.
+  if (unreported || read_waits || status != IBV_WC_RETRY_EXC_ERR) complete_landed(kNever);
+  if (unreported) return enter_error();
+  const ibv_send_wr blamed{.wr_id = landed_.front().wr.wr_id};
+  landed_.pop_front();
+  fail_request(blamed, status);
+}
+
+void Qp::fail_request(const ibv_send_wr& wr, ibv_wc_status status) {
+  complete(wr, 0, blame_unretired(status));
+  enter_error();
 }
 
 void Qp::complete_landed(Microseconds time) {
   for (; !landed_.empty() && landed_.front().due <= time; landed_.pop_front()) {
-    succeed(landed_.front().wr, landed_.front().length);
+    const Deferred& request = landed_.front();
+    if (request.unanswered) return;
+    succeed(request.wr, request.length);
+    if (unreported_ == 0) {
+      unretired_.clear();
+    } else if (settings.blames_oldest != 0) {
+      unretired_.push_back(request.wr.wr_id);
+    }
   }
 }
 
@@ -187,17 +267,19 @@ bool Qp::keeps_trying(ibv_wc_status status) {
   const Microseconds waited = now() - stalled_since_;
   if (status == kLinking) return true;
   if (status == kNotReady) {
+    if (is_iwarp()) return false;
     if (attributes_.rnr_retry >= kUnlimitedRnrRetries) return true;
     const Visit visit(device_, *peer_, *peer_->arena);
     const uint32_t code = visit.arena().qp(attributes_.dest_qp_num).min_rnr_timer;
     return waited < attributes_.rnr_retry * rnr_delay(code);
   }
-  if (status == kGone && waited >= kLongestWaitForTheGone) return false;
+  if (status == kGone && (is_iwarp() || waited >= kLongestWaitForTheGone)) return false;
   const Microseconds timeout = (Microseconds{4096} << attributes_.timeout) / 1000;
   return attributes_.timeout == 0 || waited < timeout * (attributes_.retry_cnt + 1);
 }
 
 void Qp::flush_sends() {
+  blame_unretired(IBV_WC_WR_FLUSH_ERR);
   landed_.splice(landed_.end(), backlog_);
   for (const Deferred& request : landed_) complete(request.wr, 0, IBV_WC_WR_FLUSH_ERR);
   landed_.clear();

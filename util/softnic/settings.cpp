@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <map>
 #include <string_view>
 #include <vector>
 
+#include "context.hpp"
 #include "device.hpp"
 #include "faults.hpp"
+#include "profiles.hpp"
 
 namespace softnic {
 namespace {
@@ -19,6 +22,7 @@ using std::string_view;
 constexpr string_view kPrefix = "WEFT_SOFTNIC_";
 constexpr size_t kMaxFabricName = 32;  // Leaves room for the rest of a socket's name.
 constexpr int64_t kHour = int64_t{3600} * 1000 * kMillisecond;
+constexpr int64_t kCmResponseTime = (int64_t{4096} << 20) / 1000;  // Linux's, about 4.3 s.
 
 struct BadSetting {
   std::string reason;
@@ -28,7 +32,8 @@ struct NumberSetting {
   string_view name;
   Number& value;
   int64_t initial;
-  int64_t maximum = initial;  // A limit can only shrink.
+  int64_t maximum = initial;  // Most limits can only shrink.
+  string_view words{};        // If it has these, the value is the place of one among them.
 };
 
 constexpr auto kNumbers = std::to_array<NumberSetting>({
@@ -37,15 +42,20 @@ constexpr auto kNumbers = std::to_array<NumberSetting>({
     {"hold", settings.hold, 0, 1},
     {"send_delay", settings.send_delay, 0, kHour},
     {"completion_delay", settings.completion_delay, 0, kHour},
+    {"write_delay", settings.write_delay, 0, kHour},
     {"break_rate", settings.break_rate, 0, INT32_MAX},
     {"cm_delay", settings.cm_delay, 0, kHour},
     {"cm_timeout", settings.cm_timeout, kHour / 60, kHour},
+    {"cm_loss", settings.cm_loss, 0, 100},
+    {"cm_retransmit", settings.cm_retransmit, kCmResponseTime, kHour},
     {"memlock", settings.memlock, INT64_MAX},
     {"max_qp", settings.max_qp, kQpSlots},
     {"max_qp_wr", settings.max_qp_wr, 32768},
     {"max_sge", settings.max_sge, kMaxSge},
+    {"max_recv_sge", settings.max_recv_sge, kMaxSge},
+    {"max_sge_rd", settings.max_sge_rd, kMaxSge},
     {"max_inline_data", settings.max_inline_data, 512},
-    {"max_qp_rd_atom", settings.max_qp_rd_atom, 16},
+    {"max_qp_rd_atom", settings.max_qp_rd_atom, 16, 128},
     {"max_cq", settings.max_cq, 4096},
     {"max_cqe", settings.max_cqe, (1 << 22) - 1},
     {"max_mr", settings.max_mr, kRegionSlots},
@@ -57,6 +67,19 @@ constexpr auto kNumbers = std::to_array<NumberSetting>({
     {"max_srq_sge", settings.max_srq_sge, kMaxSge},
     {"max_msg_sz", settings.max_msg_sz, 1 << 30},
     {"max_mcast_qp_attach", settings.max_mcast_qp_attach, kMaxAttachments},
+    {"vendor_id", settings.vendor_id, kOwnVendor, 0xffffff},
+    {.name = "transport", .value = settings.transport, .initial = 0, .words = "ib, roce, iwarp"},
+    {.name = "last_wqe_event",
+     .value = settings.last_wqe_event,
+     .initial = 0,
+     .words = "always, clean, never"},
+    {"atomics", settings.atomics, 1},
+    {"resize_cq", settings.resize_cq, 1},
+    {"lowers_inline", settings.lowers_inline, 0, 1},
+    {"reads_first_sge", settings.reads_first_sge, 0, 1},
+    {"ignores_rnr_timer", settings.ignores_rnr_timer, 0, 1},
+    {"blames_oldest", settings.blames_oldest, 0, 1},
+    {"loses_srq_receive", settings.loses_srq_receive, 0, 1},
 });
 
 constexpr auto kCmEvents = std::to_array<string_view>(
@@ -75,9 +98,34 @@ string_view take(string_view& text, char separator = ':') {
   return field;
 }
 
+std::string lowercase(string_view text) {
+  std::string lower(text);
+  for (char& letter : lower)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+string_view trimmed(string_view text) {
+  constexpr string_view kSpaces = " \t\n\v\f\r";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpaces)));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+int64_t parse_word(string_view text, string_view words) {
+  const std::string word = lowercase(trimmed(text));
+  string_view rest = words;
+  for (int64_t place = 0; !rest.empty(); ++place) {
+    if (trimmed(take(rest, ',')) == word) return place;
+  }
+  throw BadSetting{"expected one of " + std::string(words)};
+}
+
 int64_t parse_number(string_view text, int64_t minimum = 0, int64_t maximum = INT64_MAX) {
   int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  const bool hexadecimal = text.starts_with("0x");
+  if (hexadecimal) text.remove_prefix(2);
+  const auto [end, error] =
+      std::from_chars(text.begin(), text.end(), number, hexadecimal ? 16 : 10);
   expect(error == std::errc() && end == text.end() && number >= minimum && number <= maximum,
          "a number from " + std::to_string(minimum) + " to " + std::to_string(maximum));
   return number;
@@ -146,11 +194,58 @@ void set_cm_drop(string_view text) {
   arm_event_drop(parse_countdown(text), static_cast<rdma_cm_event_type>(event - kCmEvents.begin()));
 }
 
-void apply(string_view name, string_view value) {
+using Row = std::map<string_view, string_view>;
+
+Row row_of(const Profile& profile) {
+  Row row;
+  for (string_view rest = profile.settings; !rest.empty();) {
+    string_view entry = take(rest, ' ');
+    const string_view name = take(entry, '=');
+    row[name] = entry;
+  }
+  return row;
+}
+
+/// A blank name is softnic as itself.
+Row parse_profile(string_view name) {
+  if (trimmed(name).empty()) return {};
+  std::string names;
+  for (const Profile& each : kProfiles) names.append(names.empty() ? "" : ", ").append(each.name);
+  return row_of(kProfiles.at(parse_word(name, names)));
+}
+
+int64_t parse_value(const NumberSetting& number, string_view text) {
+  return number.words.empty() ? parse_number(text, 0, number.maximum)
+                              : parse_word(text, number.words);
+}
+
+int64_t default_of(const NumberSetting& number, const Row& profile) {
+  const auto entry = profile.find(number.name);
+  return entry != profile.end() ? parse_value(number, entry->second) : number.initial;
+}
+
+/// Takes the place of the last profile, and leaves alone what no profile sets.
+void set_profile(string_view name) {
+  const Row profile = parse_profile(name);
+  Row affected;
+  for (const Profile& each : kProfiles) affected.merge(row_of(each));
+  const std::lock_guard lock(control());
+  for (const NumberSetting& number : kNumbers) {
+    if (affected.contains(number.name)) number.value = default_of(number, profile);
+  }
+}
+
+void change(string_view name, string_view value) {
   const auto* number = std::ranges::find(kNumbers, name, &NumberSetting::name);
   if (number != kNumbers.end()) {
     const std::lock_guard lock(control());  // Orders what the caller did before any retry.
-    number->value = parse_number(value, 0, number->maximum);
+    number->value = parse_value(*number, value);
+  } else if (name == "profile") {
+    set_profile(value);
+  } else if (name == "lose_response") {
+    arm_loss(Loss::kResponse, value.empty() ? Countdown{} : parse_countdown(value));
+  } else if (name == "lose_ready") {
+    arm_loss(Loss::kReady, value.empty() ? Countdown{} : parse_countdown(value));
   } else if (name == "seed") {
     seed_faults(parse_number(value));
   } else if (name == "fail") {
@@ -168,12 +263,14 @@ void apply(string_view name, string_view value) {
     throw BadSetting{"no such setting; see weft-softnic(7)"};
   }
   refresh_instrumentation();
+  show_transport();
 }
 
 /// Returns false after saying what is wrong.
-bool try_apply(string_view label, string_view name, string_view value) {
+template <class Action>
+bool try_setting(string_view label, string_view value, const Action& action) {
   try {
-    apply(name, value);
+    action();
     return true;
   } catch (const BadSetting& bad) {
     say(std::string(label) + "=" + std::string(value) + ": " + bad.reason);
@@ -181,23 +278,47 @@ bool try_apply(string_view label, string_view name, string_view value) {
   }
 }
 
-bool apply_defaults_and_environment() {
-  for (const NumberSetting& number : kNumbers) number.value = number.initial;
-  for (const char* name : {"fail", "break", "cm_drop"}) apply(name, "");
-  apply("seed", "1");
-  apply("removed", "0");
-  apply("port", "up");
+struct Variable {
+  string_view label;
+  std::string name;
+  string_view value;
+};
 
-  bool good = fabric_name().size() <= kMaxFabricName;
-  if (!good)
-    say("WEFT_SOFTNIC_FABRIC: expected at most " + std::to_string(kMaxFabricName) + " bytes");
+std::vector<Variable> read_environment() {
+  std::vector<Variable> variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     string_view value = *entry;
     if (!value.starts_with(kPrefix)) continue;
-    const string_view variable = take(value, '=');
-    std::string name(variable.substr(kPrefix.size()));
-    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-    if (name != "fabric" && !value.empty()) good &= try_apply(variable, name, value);
+    const string_view label = take(value, '=');
+    if (!value.empty())
+      variables.emplace_back(label, lowercase(label.substr(kPrefix.size())), value);
+  }
+  return variables;
+}
+
+/// Each number goes straight to its final value, as other threads may be using the device.
+bool apply_defaults_and_environment() {
+  bool good = fabric_name().size() <= kMaxFabricName;
+  if (!good)
+    say("WEFT_SOFTNIC_FABRIC: expected at most " + std::to_string(kMaxFabricName) + " bytes");
+  const std::vector<Variable> variables = read_environment();
+  Row profile;
+  for (const Variable& each : variables) {
+    if (each.name != "profile") continue;
+    good &= try_setting(each.label, each.value, [&] { profile = parse_profile(each.value); });
+  }
+  for (const NumberSetting& number : kNumbers) {
+    if (std::ranges::count(variables, number.name, &Variable::name) != 0) continue;
+    number.value = default_of(number, profile);
+  }
+  for (const char* name : {"fail", "break", "cm_drop", "lose_response", "lose_ready"})
+    change(name, "");
+  change("seed", "1");
+  change("removed", "0");
+  change("port", "up");
+  for (const Variable& each : variables) {
+    if (each.name == "fabric" || each.name == "profile") continue;
+    good &= try_setting(each.label, each.value, [&] { change(each.name, each.value); });
   }
   return good;
 }
@@ -209,7 +330,7 @@ bool settings_are_good() {
 
 int set(const char* name, const char* value) {
   if (name == nullptr || value == nullptr) return EINVAL;
-  return settings_are_good() && try_apply(name, name, value) ? 0 : EINVAL;
+  return settings_are_good() && try_setting(name, value, [&] { change(name, value); }) ? 0 : EINVAL;
 }
 
 void reset() {

@@ -19,15 +19,21 @@ struct softnic_counters {
   uint64_t completions;      /* Work completions polled. */
   uint64_t wire_bytes;       /* Payload of the requests counted in `sends`. */
   uint64_t registrations;    /* Memory regions registered. */
-  uint64_t faults;           /* Calls failed, links broken and events dropped. Always counted. */
+  uint64_t faults;           /* Calls failed, links broken and messages lost. Always counted. */
   uint64_t queue_pairs;      /* Alive now. Always counted, never reset. */
   uint64_t registered_bytes; /* Registered now, in whole pages. Always counted, never reset. */
+  /* The rest are always counted. */
+  uint64_t rnr_waits;        /* Requests that found no receive at their responder, once each. */
+  uint64_t peak_queue_pairs; /* The most that were alive at once. */
+  uint64_t route_lookups;    /* Calls of rdma_resolve_route. */
+  uint64_t peak_connecting;  /* The most ids at once that awaited the answer to rdma_connect. */
 };
 
 struct softnic_controls {
   /* Changes one setting for this process. Returns 0, or EINVAL after saying why on stderr. */
   int (*set)(const char* name, const char* value);
-  /* Returns every setting to its value at start-up, and zeroes the counters. */
+  /* Returns every setting to its value at start-up, the environment's profile included, and starts
+   * the counters afresh. */
   void (*reset)(void); /* NOLINT(modernize-redundant-void-arg) */
   void (*read_counters)(struct softnic_counters* counters);
 };

@@ -218,13 +218,18 @@ ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv
       return IBV_WC_REM_ACCESS_ERR;
     }
     land_overlapping(visit, responder, target, staged_);
-    const auto carry_out = [&] {
+    if (wr.opcode == IBV_WR_RDMA_WRITE && (settings.write_delay != 0 || !late_writes_.empty())) {
+      late_writes_.hold(wr, buffers, responder.pd);
+      device_.retry_later(qp_num);
+      return IBV_WC_SUCCESS;
+    }
+    const auto move_data = [&] {
       if (atomic) return apply_atomic(visit.pid(), wr, target, buffers);
       return copy(reads ? process_vm_readv : process_vm_writev, visit.pid(), buffers, {&target, 1},
                   length);
     };
     const ibv_wc_status status =
-        length < kLongTransfer ? carry_out() : visit.transfer(key, responder.number, carry_out);
+        length < kLongTransfer ? move_data() : visit.transfer(key, responder.number, move_data);
     if (!can_receive(responder) || responder.number == 0) return kGone;
     if (status == IBV_WC_REM_OP_ERR) visit.fail(responder, IBV_EVENT_QP_FATAL);
     if (status != IBV_WC_SUCCESS) return status;
