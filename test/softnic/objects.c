@@ -30,7 +30,7 @@ static int modify(struct ibv_qp* qp, struct ibv_qp_attr attributes, enum ibv_qp_
   return ibv_modify_qp(qp, &attributes, mask);
 }
 
-static struct ibv_qp_attr attributes_of(struct ibv_qp* qp) {
+static struct ibv_qp_attr all_attributes(struct ibv_qp* qp) {
   struct ibv_qp_attr attributes;
   struct ibv_qp_init_attr init;
   assert_ok(ibv_query_qp(qp, &attributes, TO_INIT | TO_RTR | TO_RTS, &init));
@@ -145,7 +145,7 @@ static void what_the_device_lacks_fails_with_eopnotsupp(void** state) {
 static void a_change_of_state_needs_exactly_its_attributes(void** state) {
   struct rig* rig = *state;
   struct ibv_qp* qp = rig->a.id->qp;
-  struct ibv_qp_attr attributes = attributes_of(qp);
+  struct ibv_qp_attr attributes = all_attributes(qp);
   assert_ok(move_to(qp, IBV_QPS_RESET));
   assert_int_equal(modify(qp, attributes, IBV_QPS_RTR, TO_RTR), EINVAL);
   assert_int_equal(modify(qp, attributes, IBV_QPS_INIT, TO_INIT & ~IBV_QP_PORT), EINVAL);
@@ -167,7 +167,7 @@ static void failed_queue_pairs_can_be_reset_and_connected_by_hand(void** state) 
   post_receive(&rig->b, 1, 0, 8);
   for (int i = 0; i < 2; ++i) {
     struct ibv_qp* qp = ends[i]->id->qp;
-    const struct ibv_qp_attr attributes = attributes_of(qp);
+    const struct ibv_qp_attr attributes = all_attributes(qp);
     assert_int_equal(attributes.dest_qp_num, ends[1 - i]->id->qp->qp_num);
     assert_ok(move_to(qp, IBV_QPS_ERR));
     if (ends[i] == &rig->b) expect(&rig->b, 1, IBV_WC_WR_FLUSH_ERR);

@@ -29,6 +29,7 @@ int open_rig(void** state) {
                      .initiator_depth = 4,
                      .retry_count = 6,
                      .rnr_retry_count = 7},
+      .cap = {DEPTH, DEPTH, SGES, SGES, INLINE_SIZE},
       .cq_size = 256,
       .a.events = rdma_create_event_channel(),
       .b.events = rdma_create_event_channel(),
@@ -93,6 +94,12 @@ void set_fault(const char* name, const char* value) {
   assert_ok(need_softnic("needs softnic's faults")->set(name, value));
 }
 
+struct softnic_counters counters(void) {
+  struct softnic_counters now;
+  need_softnic("needs softnic's counters")->read_counters(&now);
+  return now;
+}
+
 void start_listening(struct rig* rig) {
   assert_ok(rdma_create_id(rig->b.events, &rig->listener, rig, rig->port_space));
   assert_ok(rdma_bind_addr(rig->listener, (struct sockaddr*)&rig->address));
@@ -119,7 +126,7 @@ void equip(struct rig* rig, struct end* end) {
       .send_cq = end->cq,
       .recv_cq = end->cq,
       .srq = end->srq,
-      .cap = {DEPTH, DEPTH, SGES, SGES, INLINE_SIZE},
+      .cap = rig->cap,
       .qp_type = end->id->qp_type,
   };
   assert_ok(rdma_create_qp(end->id, rig->pd, &init));
@@ -284,6 +291,19 @@ void post_send(struct end* from, uint64_t id, uint32_t length) {
   post(from, request(IBV_WR_SEND, id, length ? &sge : NULL, NULL));
 }
 
+void post_write(struct rig* rig, uint64_t id) {
+  rig->a.buffer[id] = 1;
+  struct ibv_sge sge = slice(&rig->a, id, 1);
+  struct ibv_send_wr wr = request(IBV_WR_RDMA_WRITE, id, &sge, &rig->b);
+  wr.wr.rdma.remote_addr += id;
+  post(&rig->a, wr);
+}
+
+void post_read(struct rig* rig, uint64_t id, uint32_t length) {
+  struct ibv_sge sge = slice(&rig->a, BUFFER_SIZE - length, length);
+  post(&rig->a, request(IBV_WR_RDMA_READ, id, &sge, &rig->b));
+}
+
 int try_receive(struct end* end, uint64_t id, struct ibv_sge* sges, int count) {
   struct ibv_recv_wr wr = {.wr_id = id, .sg_list = sges, .num_sge = count};
   struct ibv_recv_wr* bad = NULL;
@@ -298,12 +318,14 @@ void post_receive(struct end* end, uint64_t id, size_t offset, uint32_t length) 
   assert_ok(try_receive(end, id, &sge, 1));
 }
 
-enum ibv_qp_state state_of(struct ibv_qp* qp) {
+struct ibv_qp_attr attributes_of(struct ibv_qp* qp) {
   struct ibv_qp_attr attributes;
   struct ibv_qp_init_attr init;
-  assert_ok(ibv_query_qp(qp, &attributes, IBV_QP_STATE, &init));
-  return attributes.qp_state;
+  assert_ok(ibv_query_qp(qp, &attributes, IBV_QP_STATE | IBV_QP_AV | IBV_QP_CAP, &init));
+  return attributes;
 }
+
+enum ibv_qp_state state_of(struct ibv_qp* qp) { return attributes_of(qp).qp_state; }
 
 void await_state(struct ibv_qp* qp, enum ibv_qp_state state) {
   const double deadline = seconds() + PATIENCE;

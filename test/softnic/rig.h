@@ -47,7 +47,8 @@ struct rig {
   enum rdma_port_space port_space;
   struct sockaddr_storage address; /* The device's; once listening, with the port. */
   struct rdma_conn_param parameters;
-  uint8_t ack_timeout; /* For a's queue pair; 0 leaves it to rdma_cm. */
+  uint8_t ack_timeout;   /* For a's queue pair; 0 leaves it to rdma_cm. */
+  struct ibv_qp_cap cap; /* What each queue pair asks for. */
   int cq_size;
   bool shared_receives;
 
@@ -78,6 +79,7 @@ int close_rig(void** state);
 /* Skips the test on any other device, which `reason` explains. */
 const struct softnic_controls* need_softnic(const char* reason);
 void set_fault(const char* name, const char* value);
+struct softnic_counters counters(void);
 
 struct sockaddr_storage parse_address(const char* text);
 void start_listening(struct rig* rig);
@@ -110,9 +112,14 @@ struct ibv_send_wr request(enum ibv_wr_opcode opcode, uint64_t id, struct ibv_sg
 int try_post(struct end* from, struct ibv_send_wr wr);
 void post(struct end* from, struct ibv_send_wr wr);
 void post_send(struct end* from, uint64_t id, uint32_t length);
+/* Sets byte `id` of b's buffer to 1, by an RDMA write from a with that id. */
+void post_write(struct rig* rig, uint64_t id);
+/* Reads the start of b's buffer to the end of a's. */
+void post_read(struct rig* rig, uint64_t id, uint32_t length);
 int try_receive(struct end* end, uint64_t id, struct ibv_sge* sges, int count);
 void post_receive(struct end* end, uint64_t id, size_t offset, uint32_t length);
 
+struct ibv_qp_attr attributes_of(struct ibv_qp* qp);
 enum ibv_qp_state state_of(struct ibv_qp* qp);
 void await_state(struct ibv_qp* qp, enum ibv_qp_state state);
 int move_to(struct ibv_qp* qp, enum ibv_qp_state state);
