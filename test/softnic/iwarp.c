@@ -36,7 +36,6 @@ static void the_device_has_no_datagrams_atomics_or_immediate_data(void** state) 
   struct ibv_qp_init_attr init = {
       .send_cq = rig->a.cq, .recv_cq = rig->a.cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_UD};
   assert_fails(!ibv_create_qp(rig->pd, &init), EOPNOTSUPP);
-  need_softnic("siw's library queues any opcode, and leaves the refusal to the kernel");
   struct ibv_sge sge = slice(&rig->a, 0, 8);
   const enum ibv_wr_opcode missing[] = {IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM,
                                         IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD};
@@ -47,7 +46,7 @@ static void the_device_has_no_datagrams_atomics_or_immediate_data(void** state) 
 
 static void private_data_is_not_padded_and_accepting_establishes(void** state) {
   struct rig* rig = *state;
-  uint8_t data[255];
+  uint8_t data[251]; /* siw adds 4 bytes of its own to a length of one byte. */
   fill(data, sizeof data, 1);
   start_listening(rig);
   find_route(rig);
@@ -64,17 +63,26 @@ static void private_data_is_not_padded_and_accepting_establishes(void** state) {
   assert_int_equal(expect_event(rig->a.events, RDMA_CM_EVENT_ESTABLISHED).size, 3);
 }
 
-static void a_rejection_is_a_refused_connection_with_its_data(void** state) {
-  struct rig* rig = *state;
+static void expect_rejection(struct rig* rig, int status) {
   start_listening(rig);
   find_route(rig);
   assert_ok(rdma_connect(rig->a.id, &rig->parameters));
   take_request(rig);
   assert_ok(rdma_reject(rig->b.id, "no", 2));
   const struct event event = expect_event(rig->a.events, RDMA_CM_EVENT_REJECTED);
-  assert_int_equal(event.cm.status, -ECONNREFUSED);
+  assert_int_equal(event.cm.status, status);
   assert_int_equal(event.size, 2);
   assert_memory_equal(event.data, "no", 2);
+}
+
+static void a_rejection_is_a_refused_connection_with_its_data(void** state) {
+  need_softnic("siw reports a rejection as a reset");
+  expect_rejection(*state, -ECONNREFUSED);
+}
+
+static void a_rejection_can_look_like_a_reset(void** state) {
+  if (softnic_find()) set_fault("rejects_by_reset", "1");
+  expect_rejection(*state, -ECONNRESET);
 }
 
 static void a_port_with_no_listener_refuses_with_no_data(void** state) {
@@ -125,7 +133,6 @@ static void a_refused_write_succeeds_and_ends_the_connection(void** state) {
 
 static void a_refused_read_is_flushed(void** state) {
   struct rig* rig = *state;
-  need_softnic("siw blames the read, but need not");
   struct ibv_sge sge = slice(&rig->a, 0, 8);
   struct ibv_send_wr wr = request(IBV_WR_RDMA_READ, 1, &sge, &rig->b);
   wr.wr.rdma.remote_addr += BUFFER_SIZE;
@@ -170,7 +177,7 @@ static void the_end_that_accepted_waits_for_the_first_request(void** state) {
 
 static void a_read_takes_one_buffer_which_the_peer_may_write(void** state) {
   struct rig* rig = *state;
-  need_softnic("siw asks only for the right to write locally");
+  need_softnic("siw checks the list later, and needs only the right to write locally");
   struct ibv_mr* local = ibv_reg_mr(rig->pd, rig->a.buffer, 8, IBV_ACCESS_LOCAL_WRITE);
   struct ibv_sge sges[] = {{(uintptr_t)local->addr, 8, local->lkey}, slice(&rig->a, 8, 8)};
   struct ibv_send_wr wr = request(IBV_WR_RDMA_READ, 1, sges, &rig->b);
@@ -218,7 +225,6 @@ static void a_lost_response_flushes_its_read_and_what_landed_after_it(void** sta
 
 static void no_last_wqe_event_comes(void** state) {
   struct rig* rig = *state;
-  need_softnic("siw raises another event");
   rig->shared_receives = true;
   connect_rig(rig);
   assert_ok(rdma_disconnect(rig->a.id));
@@ -272,6 +278,7 @@ int main(int argc, char** argv) {
       CONNECTED_IWARP_TEST(the_device_has_no_datagrams_atomics_or_immediate_data),
       IWARP_TEST(private_data_is_not_padded_and_accepting_establishes),
       IWARP_TEST(a_rejection_is_a_refused_connection_with_its_data),
+      IWARP_TEST(a_rejection_can_look_like_a_reset),
       IWARP_TEST(a_port_with_no_listener_refuses_with_no_data),
       CONNECTED_IWARP_TEST(a_read_follows_the_writes_and_sends_before_it),
       CONNECTED_IWARP_TEST(a_send_that_finds_no_receive_succeeds_and_ends_the_connection),

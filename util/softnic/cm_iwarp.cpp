@@ -56,8 +56,10 @@ void Id::receive_on_stream(const Message& message) {
   if (state_ == State::kConnected) {
     close_stream(false);
   } else if (state_ == State::kConnecting) {
+    const bool refused =
+        rejects && (message.status != kRejectByConsumer || settings.rejects_by_reset == 0);
     enter(State::kClosed);
-    report(RDMA_CM_EVENT_REJECTED, rejects ? -ECONNREFUSED : -ECONNRESET,
+    report(RDMA_CM_EVENT_REJECTED, refused ? -ECONNREFUSED : -ECONNRESET,
            rejects ? message.offer : Offer{});
   } else {
     enter(State::kClosed);

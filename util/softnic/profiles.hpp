@@ -27,7 +27,7 @@ inline constexpr auto kProfiles = std::to_array<Profile>({
     {"hfi1", "vendor_id=0x1175 max_inline_data=0 lowers_inline=1 max_qp_wr=16383 max_srq=1024"},
     {"erdma",
      "vendor_id=0x1ded transport=iwarp max_srq=0 max_inline_data=96 max_sge=6 max_recv_sge=1 "
-     "max_qp_wr=8192 max_qp_rd_atom=128 resize_cq=0"},
+     "max_qp_wr=8192 max_qp_rd_atom=128 resize_cq=0 rejects_by_reset=1"},
     {"worst",
      "transport=iwarp max_srq=0 max_inline_data=0 lowers_inline=1 max_sge=4 max_recv_sge=1 "
      "max_sge_rd=1 max_qp_wr=4063 atomics=0 resize_cq=0 last_wqe_event=never reads_first_sge=1 "

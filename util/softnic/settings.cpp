@@ -80,6 +80,7 @@ constexpr auto kNumbers = std::to_array<NumberSetting>({
     {"ignores_rnr_timer", settings.ignores_rnr_timer, 0, 1},
     {"blames_oldest", settings.blames_oldest, 0, 1},
     {"loses_srq_receive", settings.loses_srq_receive, 0, 1},
+    {"rejects_by_reset", settings.rejects_by_reset, 0, 1},
 });
 
 constexpr auto kCmEvents = std::to_array<string_view>(
