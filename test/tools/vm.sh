@@ -23,6 +23,14 @@ check "two guests reach each other over RoCE, and one can die" "$vm" --timeout 3
   [[ $WEFT_GUEST == 2 ]] || exec rping -s -C 10 -V -a "$WEFT_ADDRESS"
   until rping -c -C 10 -V -a "$WEFT_PEER_ADDRESS"; do sleep 0.2; done
   /run/weft/die; exit 1'
+check "an unknown device is refused" exits_with 125 "$vm" --device mlx5 true
+check "weft-run finds siw and its address, and softnic's iWARP tests pass there" \
+  env WEFT_VM_DEVICE=siw "$vm" --timeout 300 env -u WEFT_ADDRESS "$WEFT_BUILD/util/run/weft-run" \
+  bash -c '[[ $WEFT_DEVICE == siw && $WEFT_ADDRESS == 192.0.2.1 ]] && exec "$1"' \
+  - "$WEFT_BUILD/test/softnic/iwarp"
+check "two guests reach each other over iWARP" "$vm" --device siw --timeout 300 --pair bash -c '
+  [[ $WEFT_GUEST == 2 ]] || exec rping -s -C 10 -V -a "$WEFT_ADDRESS"
+  until rping -c -C 10 -V -a "$WEFT_PEER_ADDRESS"; do sleep 0.2; done'
 check "a failure in either guest is the result" \
   exits_with 3 "$vm" --timeout 300 --pair bash -c '((WEFT_GUEST == 1)) && sleep 600; exit 3'
 finish

@@ -31,6 +31,18 @@ keeps_user_settings() {
 
 refuses() { exits_with 125 "$weft_run" "${@:2}" 2>"$scratch/err" && grep -F -e "$1" "$scratch/err"; }
 
+# softnic's list comes from its own refusal of a name.
+knows_the_profiles_of_softnic() {
+  local names name
+  names=$(fresh WEFT_SOFTNIC_PROFILE=none "$weft_run" --soft ibv_devices 2>&1 |
+    sed -n 's/.*expected one of //p')
+  refuses "one of $names; not none" --profile none true || return
+  for name in ${names//,/}; do
+    equal "softnic $name" "$(fresh "$weft_run" --profile " ${name^^} " \
+      sh -c 'ibv_devices >/dev/null && echo $WEFT_DEVICE $WEFT_SOFTNIC_PROFILE')" || return
+  done
+}
+
 finds_the_device() {
   local found
   found=$(fresh "$weft_run" sh -c 'echo "$WEFT_DEVICE $WEFT_ADDRESS ${LD_PRELOAD-}"' 2>&1)
@@ -50,6 +62,12 @@ make_up_devices() {
   echo 0 >"$class/infiniband/mlx4_0/device/net/ib1/dev_port"
   echo 1 >"$class/infiniband/mlx4_0/device/net/ib2/dev_port"
   echo eth3 >"$class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/0"
+  mkdir -p "$class"/{infiniband/siw0/ports/1/gids,net/eth{4,5}}
+  echo '4: RNIC' >"$class/infiniband/siw0/node_type"
+  echo '4: ACTIVE' >"$class/infiniband/siw0/ports/1/state"
+  echo 5254:00ab:cd05:0000:0000:0000:0000:0000 >"$class/infiniband/siw0/ports/1/gids/0"
+  echo 52:54:00:ab:cd:04 >"$class/net/eth4/address"
+  echo 52:54:00:ab:cd:05 >"$class/net/eth5/address"
   printf '#!/bin/bash\necho "1: $6 inet 192.0.2.${6: -1}/24"\n' >"$scratch/bin/ip"
   sed "s|/sys/class|$class|g; s|/dev/infiniband|$scratch/dev|" "$weft_run" >"$scratch/bin/weft-run"
   chmod +x "$scratch"/bin/*
@@ -89,12 +107,15 @@ check "Open MPI's refusal of root is left alone" \
   exits_with 1 fresh "$weft_run" printenv OMPI_ALLOW_RUN_AS_ROOT
 check "an unknown option is refused" refuses 'unknown option --fast' --fast true
 check "a missing provider name is refused" refuses 'needs a name' --provider
+check "a profile selects softnic, and an unknown one is refused" knows_the_profiles_of_softnic
+check "a missing profile name is refused" refuses '--profile needs one of' --profile
 check "an empty command line is refused" refuses 'no command' --soft
 make_up_devices
 check "an empty FI_WEFT_IFACE admits every port" selects 192.0.2.1 '' ' , '
 check "FI_WEFT_IFACE names interfaces, devices or ports, in any case" \
   selects 192.0.2.3 eth3 ETH3 mlx5_0 MLX5_0:1
 check "a port's name selects that port's interface" selects 192.0.2.2 mlx4_0:2
+check "an iWARP port's interface is found by its Ethernet address" selects 192.0.2.5 siw0
 check "commas or spaces separate the names" selects 192.0.2.2 ib9,ib2 'ib9 ib2' $' ib9,\tib2 '
 check "only a whole name matches" selects '' ib mlx5 mlx5_0:2 '*'
 check "with no device files, softnic stands in and says so" falls_back_without_device_files
