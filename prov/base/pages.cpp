@@ -7,17 +7,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cinttypes>
-#include <cstdio>
-#include <memory>
-
 namespace weft {
 namespace {
-
-struct CloseFile {
-  void operator()(FILE* file) const { fclose(file); }
-};
 
 /// The kernel honours CAP_IPC_LOCK only outside user namespaces.
 bool may_pin_without_limit() {
@@ -51,21 +42,12 @@ Result<Pages> Pages::map(size_t length) {
   return pages;
 }
 
-std::optional<Range> private_anonymous_mappings(Range range) {
-  const std::unique_ptr<FILE, CloseFile> maps(fopen("/proc/self/maps", "re"));
-  if (maps == nullptr) return std::nullopt;
-  Range found = {range.begin, range.begin};
-  Range mapping;
-  char sharing = 0;
-  uint64_t inode = 0;
-  while (fscanf(maps.get(), "%" SCNxPTR "-%" SCNxPTR " %*3c%c %*s %*s %" SCNu64 "%*[^\n]",
-                &mapping.begin, &mapping.end, &sharing, &inode) == 4) {
-    if (mapping.end <= found.end) continue;
-    if (mapping.begin > found.end || sharing != 'p' || inode != 0) break;
-    found = {std::min(found.begin, mapping.begin), mapping.end};
-    if (found.contains(range)) return found;
-  }
-  return std::nullopt;
+bool Pages::move_onto(Pages& other) {
+  if (mremap(bytes(), range_.size(), other.range_.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
+             other.bytes()) == MAP_FAILED)
+    return false;
+  range_ = {};
+  return true;
 }
 
 std::optional<size_t> lock_limit() {

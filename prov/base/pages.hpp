@@ -1,4 +1,4 @@
-// The process's address space: ranges of it, what is mapped there, and how much may be pinned.
+// The process's address space: ranges of it, pages of our own, and how much may be pinned.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +19,8 @@ struct Range {
     const auto begin = reinterpret_cast<uintptr_t>(address);
     return {begin, begin + length};
   }
+
+  bool operator==(const Range&) const = default;
 
   size_t size() const { return end - begin; }
   bool contains(Range other) const { return begin <= other.begin && other.end <= end; }
@@ -42,15 +44,15 @@ class Pages {
   /// Logs nothing.
   static Result<Pages> map(size_t length);
 
+  /// Puts these pages in the place of the other's, and leaves this object with none.
+  bool move_onto(Pages& other);
+
   std::byte* bytes() const { return reinterpret_cast<std::byte*>(range_.begin); }
   Range range() const { return range_; }
 
  private:
   Range range_;
 };
-
-/// The whole mappings that `range` lies in, if all of it is private anonymous memory.
-std::optional<Range> private_anonymous_mappings(Range range);
 
 /// The bytes that this process may pin, unless nothing limits it.
 std::optional<size_t> lock_limit();

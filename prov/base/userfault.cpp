@@ -5,54 +5,102 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
-#include <cstring>
 
-#include "base/log.hpp"
+#include "base/thread.hpp"
 
 namespace weft {
 namespace {
 
 uffdio_range to_kernel(Range pages) { return {.start = pages.begin, .len = pages.size()}; }
 
-/// Before Linux 5.15 one flag stood for all unread changes, and the first to be read cleared it.
-/// A feature of 5.18 shows the vendor kernels that have newer code under an older number.
-bool counts_unread_changes(const uffdio_api& offered) {
-  utsname system = {};
-  return (offered.features & UFFD_FEATURE_EXACT_ADDRESS) != 0 ||
-         (uname(&system) == 0 && strverscmp(system.release, "5.15") >= 0);
+constexpr const char* kUseNewerKernel = "Use Linux 5.15 or later on x86-64, or 6.10 on arm64.";
+
+int open_userfaultfd() {
+  constexpr int kFlags = O_CLOEXEC | O_NONBLOCK;
+  // An ordinary user may have it only with UFFD_USER_MODE_ONLY, which older kernels don't know.
+  const long number = syscall(SYS_userfaultfd, kFlags | UFFD_USER_MODE_ONLY);
+  return static_cast<int>(number < 0 && errno == EINVAL ? syscall(SYS_userfaultfd, kFlags)
+                                                        : number);
 }
 
-Failure unavailable(const char* step, int error_number) {
-  WEFT_INFO("no registration cache: %s: %s", step, fi_strerror(error_number));
-  return fail(FI_WEFT_E_SYSTEM, error_number);
-}
+/// Moves a page in a thread of its own, since the call sleeps until its events have been read.
+struct PageMover {
+  void run() {
+    from.move_onto(to);
+    is_done = true;
+  }
+
+  Pages from;
+  Pages to;
+  std::atomic<bool> is_done = false;
+  Thread thread;
+};
 
 }  // namespace
 
-Result<Userfault> Userfault::open() {
-  // An ordinary user may have the descriptor only with UFFD_USER_MODE_ONLY.
-  const long number = syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY);
-  if (number < 0) return unavailable("userfaultfd", errno);
+Text Userfault::Obstacle::sentence() const {
+  if (error_number == 0) return Text::format("%s", cause);
+  return Text::format("%s (%s)", cause, fi_strerror(error_number));
+}
+
+std::expected<Userfault, Userfault::Obstacle> Userfault::open() {
+  const auto lacks = [](const char* cause) {
+    if (errno == ENOMEM) return std::unexpected(Obstacle::shortage(errno));
+    return std::unexpected(Obstacle{cause, kUseNewerKernel, errno});
+  };
+  const int number = open_userfaultfd();
+  if (number < 0) {
+    if (errno == EMFILE || errno == ENFILE || errno == ENOMEM)
+      return std::unexpected(Obstacle::shortage(errno));
+    return std::unexpected(Obstacle{"userfaultfd is unavailable",
+                                    "In a container, allow it in the seccomp profile. Before Linux "
+                                    "5.11, set the sysctl vm.unprivileged_userfaultfd to 1.",
+                                    errno});
+  }
+  Result<Descriptor> descriptor = Descriptor::adopt(number);
+  Result<Pages> probe = Pages::map(1);
+  if (!descriptor || !probe) return std::unexpected(Obstacle::shortage(ENOMEM));
   Userfault opened;
-  opened.descriptor_ = WEFT_TRY(Descriptor::adopt(static_cast<int>(number)));
+  opened.descriptor_ = *std::move(descriptor);
+  opened.probe_ = *std::move(probe);
 
   uffdio_api api = {
       .api = UFFD_API,
       .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_REMOVE};
-  if (ioctl(opened.descriptor_.get(), UFFDIO_API, &api) != 0) {
-    return unavailable("userfaultfd's events", errno);
-  }
-  if (!counts_unread_changes(api)) return unavailable("Linux older than 5.15", ENOSYS);
-
-  opened.probe_ = WEFT_TRY(Pages::map(1));
-  if (!opened.watch(opened.probe_.range()) || !opened.is_quiet()) {
-    return unavailable("userfaultfd's write-protect mode", errno);
-  }
+  if (ioctl(number, UFFDIO_API, &api) != 0) return lacks("userfaultfd doesn't report unmapping");
+  // The other modes would have us handle the application's page faults.
+  if (!opened.watch(opened.probe_.range()) || !opened.is_quiet())
+    return lacks("userfaultfd has no write-protect mode");
+  const Result<bool> counts = opened.counts_unread_changes();
+  if (!counts) return std::unexpected(Obstacle::shortage(counts.error().fi_errno()));
+  if (!*counts)
+    return std::unexpected(Obstacle{"userfaultfd loses count of unread changes", kUseNewerKernel});
   return opened;
+}
+
+// Before Linux 5.15 one flag stood for all unread changes, and the first to be read cleared it. A
+// move is two changes that begin together, of which the second is queued once the first is over.
+Result<bool> Userfault::counts_unread_changes() const {
+  PageMover mover = {.from = WEFT_TRY(Pages::map(1)), .to = WEFT_TRY(Pages::map(1))};
+  const Range from = mover.from.range();
+  if (!watch(from)) return fail(FI_WEFT_E_NO_MEMORY);
+  const Result<> started = mover.thread.start<&PageMover::run>("weft-probe", mover);
+  int changes = 0;
+  bool was_quiet = false;
+  while (started && !mover.is_done) {
+    pollfd queue = {.fd = descriptor_.get(), .events = POLLIN};
+    if (poll(&queue, 1, 1) != 1) continue;
+    was_quiet = was_quiet || is_quiet();
+    if (read()) ++changes;
+  }
+  // Or unmapping them would wait for a reader.
+  unwatch(mover.from.range().size() != 0 ? from : mover.to.range());
+  if (!started) return fail(started.error());
+  return changes >= 2 && !was_quiet;
 }
 
 bool Userfault::watch(Range pages) const {

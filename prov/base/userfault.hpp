@@ -18,8 +18,21 @@ class Userfault {
     bool unmapped;  ///< Otherwise they were discarded, and the mapping is still watched.
   };
 
-  /// Logs a failure at info level: many containers forbid the call.
-  static Result<Userfault> open();
+  /// Why memory can't be watched, in words for the user.
+  struct Obstacle {
+    static constexpr Obstacle shortage(int error_number) {
+      return {"watching memory failed", "Raise the limits on memory, threads and open files.",
+              error_number};
+    }
+    Text sentence() const;
+
+    const char* cause;
+    const char* mend;
+    int error_number = 0;
+  };
+
+  /// Tries the kernel rather than trust its version, which says little of a vendor's. Logs nothing.
+  static std::expected<Userfault, Obstacle> open();
 
   /// From now on, a thread that changes these pages sleeps until read() has returned the change.
   bool watch(Range pages) const;
@@ -37,6 +50,8 @@ class Userfault {
   void close() { descriptor_ = {}; }
 
  private:
+  Result<bool> counts_unread_changes() const;
+
   Pages probe_;
   Descriptor descriptor_;  // Closed first: unmapping a watched page would wait for a reader.
 };

@@ -1,13 +1,19 @@
 #include "memory/monitor.hpp"
 
+#include <infiniband/verbs.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <memory>
 #include <new>
+
+#include "base/log.hpp"
+#include "base/mappings.hpp"
 
 namespace weft::memory {
 namespace {
@@ -21,17 +27,26 @@ constexpr int kSettleYields = 32;
 constexpr size_t kUnwatchFactor = 16;
 constexpr size_t kAlwaysUnwatched = size_t{2} << 20;
 
+using Obstacle = Userfault::Obstacle;
+
 struct Shared {
   std::mutex mutex;
   Monitor* monitor = nullptr;
-  bool unavailable = false;
+  Obstacle obstacle = Obstacle::shortage(ENOMEM);
+  bool has_warned = false;
 };
 constinit Shared shared_state;
 
 /// A shortage may pass, whereas a kernel that lacks or forbids the call stays that way.
-bool may_pass(Error error) {
-  const int cause = error.fi_errno();
-  return cause == FI_ENOMEM || cause == FI_EMFILE || cause == ENFILE;
+bool may_pass(int cause) {
+  return cause == ENOMEM || cause == EMFILE || cause == ENFILE || cause == EAGAIN;
+}
+
+/// Otherwise a fork makes pinned pages copy-on-write, and the next store replaces them unannounced.
+bool pins_survive_fork() {
+  utsname system = {};
+  return (uname(&system) == 0 && strverscmp(system.release, "5.12") >= 0) ||
+         ibv_is_fork_initialized() != IBV_FORK_DISABLED;
 }
 
 }  // namespace
@@ -41,16 +56,23 @@ const bool Monitor::kKnowsOfForks = pthread_atfork(nullptr, nullptr, forget_in_c
 
 Monitor* Monitor::shared() {
   const std::lock_guard guard(shared_state.mutex);
-  if (shared_state.monitor != nullptr || shared_state.unavailable || !kKnowsOfForks) {
+  Obstacle& obstacle = shared_state.obstacle;
+  if (shared_state.monitor != nullptr || !may_pass(obstacle.error_number) || !kKnowsOfForks)
     return shared_state.monitor;
-  }
   std::unique_ptr<Monitor> monitor(new (std::nothrow) Monitor);
-  if (monitor == nullptr) return nullptr;
-  if (const Result<> started = monitor->start(); !started) {
-    shared_state.unavailable = !may_pass(started.error());
-    return nullptr;
+  const std::optional<Obstacle> met = monitor ? monitor->start() : Obstacle::shortage(ENOMEM);
+  if (!met) return shared_state.monitor = monitor.release();
+  obstacle = *met;
+  if (!std::exchange(shared_state.has_warned, true)) {
+    WEFT_WARN("no registration cache, so large transfers without a descriptor are slow: %s. %s",
+              obstacle.sentence().c_str(), obstacle.mend);
   }
-  return shared_state.monitor = monitor.release();
+  return nullptr;
+}
+
+Obstacle Monitor::obstacle() {
+  const std::lock_guard guard(shared_state.mutex);
+  return shared_state.obstacle;
 }
 
 void Monitor::forget_in_child() {
@@ -61,12 +83,21 @@ void Monitor::forget_in_child() {
   std::construct_at(&shared_state);  // A thread of the parent's may have held the mutex.
 }
 
-Result<> Monitor::start() {
-  userfault_ = WEFT_TRY(Userfault::open());
-  WEFT_TRY(thread_.start<&Monitor::run>("weft-monitor", *this));
+std::optional<Obstacle> Monitor::start() {
+  std::expected<Userfault, Obstacle> opened = Userfault::open();
+  if (!opened) return opened.error();
+  userfault_ = *std::move(opened);
+  if (!pins_survive_fork())
+    return Obstacle{"fork would replace pinned pages", "Use Linux 5.15 or later."};
+  if (!mappings_of(Range::of(this, 1))) {
+    return may_pass(errno) ? Obstacle::shortage(errno)
+                           : Obstacle{"/proc/self/maps can't be read", "Mount /proc.", errno};
+  }
+  if (const Result<> started = thread_.start<&Monitor::run>("weft-monitor", *this); !started)
+    return Obstacle::shortage(started.error().fi_errno());
   // A starting thread may allocate and unmap, which it must not do once memory is watched.
   while (!running_) usleep(1);
-  return {};
+  return std::nullopt;
 }
 
 void Monitor::run() {
@@ -100,9 +131,11 @@ bool Monitor::watch(Range range) {
   const std::lock_guard guard(mutex_);
   const auto found = watches_.upper_bound(range.begin);
   // A known mapping saves reading the list of them, but the kernel has the last word: a part may
-  // have been replaced just before the watch began.
-  const bool watched = found != watches_.end() && found->second.mappings.contains(range) &&
-                       is_intact(found->second) && userfault_.watch(range.pages());
+  // have been replaced just before the watch began. Part of a huge page can't be named.
+  const bool watched =
+      found != watches_.end() && found->second.mappings.contains(range) &&
+      is_intact(found->second) &&
+      (userfault_.watch(range.pages()) || userfault_.watch(found->second.mappings));
   Watch* watch = watched ? &found->second : add_watch(range);
   if (watch == nullptr) return false;
   ++watch->users;
@@ -111,20 +144,26 @@ bool Monitor::watch(Range range) {
 }
 
 Monitor::Watch* Monitor::add_watch(Range range) {
+  if (refusals_.overlap(range)) return nullptr;
   const Position checked = end();
-  const std::optional<Range> mappings = private_anonymous_mappings(range);
-  if (!mappings || !userfault_.watch(*mappings)) return nullptr;
+  const std::optional<Mapping> found = mappings_of(range);
+  if (!found) return nullptr;
+  const Range mappings = found->range;
+  if (!found->is_own || !userfault_.watch(mappings)) {
+    refusals_.add(mappings);
+    return nullptr;
+  }
 
-  Watch merged = {.mappings = *mappings, .checked = checked};
-  const auto first = watches_.upper_bound(mappings->begin);
+  Watch merged = {.mappings = mappings, .checked = checked};
+  const auto first = watches_.upper_bound(mappings.begin);
   auto last = first;
-  for (; last != watches_.end() && last->second.mappings.overlaps(*mappings); ++last) {
+  for (; last != watches_.end() && last->second.mappings.overlaps(mappings); ++last) {
     const Watch& old = last->second;
     merged.mappings = {std::min(merged.mappings.begin, old.mappings.begin),
                        std::max(merged.mappings.end, old.mappings.end)};
     merged.users += old.users;
     merged.bytes_used += old.bytes_used;
-    merged.intact = merged.intact && mappings->contains(old.mappings);
+    merged.intact = merged.intact && mappings.contains(old.mappings);
   }
   Watches made;  // Allocated first, so that a failure leaves the old watches as they were.
   try {

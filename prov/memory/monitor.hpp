@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "base/immovable.hpp"
 #include "base/pages.hpp"
 #include "base/thread.hpp"
 #include "base/userfault.hpp"
+#include "memory/refusals.hpp"
 
 namespace weft::memory {
 
@@ -28,8 +30,11 @@ class Monitor : Immovable {
   /// A reader that falls this far behind is told that everything has changed.
   static constexpr size_t kLogSize = 4096;
 
-  /// The process's monitor, started on first use. Null if it can't have one.
+  /// The process's monitor, started on first use. Null if it can't have one, of which it warns
+  /// once.
   static Monitor* shared();
+  /// Why shared() last returned null.
+  static Userfault::Obstacle obstacle();
 
   /// True in a forked child, where the thread and the watches are gone.
   bool is_inherited() const { return inherited_; }
@@ -59,9 +64,6 @@ class Monitor : Immovable {
     }
   }
 
-  /// What all the process's caches keep pinned. They count it here.
-  std::atomic<size_t> cached_bytes = 0;
-
  private:
   struct Slot {
     std::atomic<uintptr_t> begin;
@@ -84,7 +86,7 @@ class Monitor : Immovable {
   static const bool kKnowsOfForks;
 
   static void forget_in_child();
-  Result<> start();
+  std::optional<Userfault::Obstacle> start();
   void run();
   bool is_intact(Watch& watch) const;
   Watch* add_watch(Range range);
@@ -98,8 +100,9 @@ class Monitor : Immovable {
   std::atomic<Position> end_ = 0;
   Slot log_[kLogSize];
 
-  std::mutex mutex_;  // For watches_, which every domain shares.
+  std::mutex mutex_;  // For these two, which every domain shares.
   Watches watches_;
+  Refusals refusals_;
   Thread thread_;
 };
 

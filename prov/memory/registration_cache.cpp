@@ -1,5 +1,7 @@
 #include "memory/registration_cache.hpp"
 
+#include <pthread.h>
+
 #include <cerrno>
 #include <new>
 
@@ -9,6 +11,27 @@
 
 namespace weft::memory {
 namespace {
+
+/// An entry that has been idle for less than this may be part of a loop that is still running.
+constexpr Milliseconds kRecentUse = 2000;
+
+/// What the caches of all domains count toward the lock limit.
+constinit std::atomic<size_t> process_bytes = 0;
+
+[[gnu::constructor]] void count_afresh_in_children() {
+  pthread_atfork(nullptr, nullptr, [] { process_bytes = 0; });
+}
+
+// The process's caches share half of its lock limit. The rest is for queues, buffer pools and the
+// application's regions, whose owners can't reach into another domain's caches to make room.
+size_t share_of_lock_limit() { return lock_limit().value_or(SIZE_MAX) / 2; }
+
+/// The kernel counts a page once for each registration.
+size_t locked_bytes(const CacheEntry& entry) { return entry.range.pages().size(); }
+/// What is pinned only for the cache's sake.
+size_t kept_bytes(const CacheEntry& entry) {
+  return entry.voucher == nullptr ? locked_bytes(entry) : 0;
+}
 
 unsigned access_for(const ibv_pd* domain, Use use) {
   if (use == Use::kLocalWrite) return landing_access(domain);
@@ -53,30 +76,61 @@ uint64_t CacheSet::misses() const {
   return total;
 }
 
-// The process's caches share half of its lock limit. The rest is for queues, buffer pools and the
-// application's regions, whose owners can't reach into another domain's caches to make room.
-bool CacheSet::admit(size_t bytes, std::atomic<size_t>& process_bytes) {
-  const size_t share = lock_limit().value_or(SIZE_MAX) / 2;
-  if (bytes > share) return false;
+void CacheSet::revoke(Voucher voucher) {
   const std::lock_guard lock(mutex_);
-  while (count_ == RegistrationCache::kEntryLimit || bytes_ + bytes > byte_limit_ ||
-         process_bytes + bytes > share) {
-    CacheIndex* victim = nullptr;
-    uint64_t oldest = UINT64_MAX;
-    for (RegistrationCache* cache : caches_) {
-      const uint64_t since = cache->index_->idle_since();
-      if (since >= oldest) continue;
-      oldest = since;
-      victim = cache->index_.get();
-    }
-    if (victim == nullptr) return false;
-    victim->evict_oldest();
+  for (RegistrationCache* cache : caches_) cache->index_->revoke(voucher);
+}
+
+bool CacheSet::has_room(const CacheEntry& entry, size_t lock_share) const {
+  return count_ < entry_limit_ && bytes_ + kept_bytes(entry) <= byte_limit_ &&
+         process_bytes + locked_bytes(entry) <= lock_share;
+}
+
+// A loop over more buffers than fit would have each one evicted just before its next use. So once
+// that seems to be happening, those that are in stay in, and only the rest register each time.
+CacheSet::Victim CacheSet::find_victim() {
+  CacheIndex* index = nullptr;
+  IdleSince oldest = {.turn = UINT64_MAX};
+  for (RegistrationCache* cache : caches_) {
+    const std::optional<IdleSince> since = cache->index_->idle_since();
+    if (!since || since->turn >= oldest.turn) continue;
+    oldest = *since;
+    index = cache->index_.get();
+  }
+  const bool is_early = now() - oldest.time < kRecentUse;
+  if (is_early && early_evictions_ >= kEarlyEvictionLimit) return {};
+  return {index, is_early};
+}
+
+bool CacheSet::may_admit(const CacheEntry& entry) {
+  if (byte_limit_ == 0 || kept_bytes(entry) > byte_limit_) return false;
+  const size_t lock_share = share_of_lock_limit();
+  if (locked_bytes(entry) > lock_share) return false;
+  const std::lock_guard lock(mutex_);
+  return has_room(entry, lock_share) || find_victim().index != nullptr;
+}
+
+bool CacheSet::admit(CacheEntry& entry) {
+  const size_t lock_share = share_of_lock_limit();
+  const std::lock_guard lock(mutex_);
+  while (!has_room(entry, lock_share)) {
+    const Victim victim = find_victim();
+    if (victim.index == nullptr) return false;
+    early_evictions_ = victim.is_early ? early_evictions_ + 1 : 0;
+    victim.index->evict_oldest();
   }
   ++count_;
   ++clock_;
-  bytes_ += bytes;
-  process_bytes += bytes;
+  bytes_ += kept_bytes(entry);
+  process_bytes += locked_bytes(entry);
+  entry.process = getpid();
   return true;
+}
+
+void CacheSet::discharge(const CacheEntry& entry) {
+  --count_;
+  bytes_ -= kept_bytes(entry);
+  if (!entry.is_inherited()) process_bytes -= locked_bytes(entry);
 }
 
 RegistrationCache::RegistrationCache(CacheSet& set, ibv_pd* domain)
@@ -92,16 +146,17 @@ RegistrationCache::~RegistrationCache() {
   set_.closed_misses_ += misses_;
 }
 
-Result<Registration> RegistrationCache::acquire(const void* address, size_t length, Use use) {
+Result<Registration> RegistrationCache::acquire(const void* address, size_t length, Use use,
+                                                Voucher voucher) {
   const Range range = Range::of(address, length);
   if (range.end <= range.begin) return fail(FI_WEFT_E_REGISTER, EINVAL);
-  if (CacheEntry* entry = index_->hold(range, use)) {
+  if (CacheEntry* entry = index_->hold(range, use, voucher)) {
     ++hits_;
     return Registration(*entry);
   }
 
   ++misses_;
-  auto* entry = new (std::nothrow) CacheEntry{.range = range, .use = use};
+  auto* entry = new (std::nothrow) CacheEntry{.range = range, .use = use, .voucher = voucher};
   if (entry == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
   Registration registration(*entry);
   index_->offer(*entry);

@@ -1,6 +1,7 @@
 // weft's own registrations of application buffers, kept for as long as the pages stay the same.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -21,6 +22,10 @@ enum class Use : uint8_t {
   kLocalWrite,  ///< The target of our RDMA read.
   kRemoteRead,  ///< The source of the peer's RDMA read.
 };
+
+/// Names an open region, whose owner has promised that its pages stay until it closes. Null for
+/// none.
+using Voucher = const void*;
 
 struct CacheEntry;
 class CacheIndex;
@@ -61,8 +66,20 @@ class Registration {
 /// after any worker's.
 class alignas(kCacheLine) CacheSet : Immovable {
  public:
+  /// Each entry takes one of the device's memory regions, which other processes need too.
+  static constexpr size_t kEntryLimit = 16384;
+  /// After this many evictions in a row of entries that were used a moment ago, the working set is
+  /// taken not to fit, and such entries stay.
+  static constexpr size_t kEarlyEvictionLimit = 64;
+
   /// Without `needs_lock`, its users and those of all its caches must exclude each other.
   CacheSet(size_t byte_limit, bool needs_lock) : byte_limit_(byte_limit), mutex_(needs_lock) {}
+
+  /// Leaves most of the regions that the device has to others. Call it before any cache is used.
+  void fit_device(size_t regions) { entry_limit_ = std::min(kEntryLimit, regions / 8); }
+
+  /// Deregisters all that was acquired with the voucher, held or not. No worker may be running.
+  void revoke(Voucher voucher);
 
   /// Drops the entries that nobody holds, to make room under the lock limit. False if there were
   /// none.
@@ -76,10 +93,22 @@ class alignas(kCacheLine) CacheSet : Immovable {
   friend class CacheIndex;
   friend class RegistrationCache;
 
+  /// Whether admit() is worth preparing for.
+  bool may_admit(const CacheEntry& entry);
   /// Counts one more entry, if evicting idle ones from any cache makes room for it.
-  bool admit(size_t bytes, std::atomic<size_t>& process_bytes);
+  bool admit(CacheEntry& entry);
+  void discharge(const CacheEntry& entry);
+  bool has_room(const CacheEntry& entry, size_t lock_share) const;
+
+  struct Victim {
+    CacheIndex* index = nullptr;  ///< Null if nothing may be evicted.
+    bool is_early = false;
+  };
+  Victim find_victim();
 
   size_t byte_limit_;
+  size_t entry_limit_ = kEntryLimit;
+  size_t early_evictions_ = 0;
   OptionalMutex mutex_;
   std::vector<RegistrationCache*> caches_;
   // These rise only under the mutex.
@@ -94,18 +123,16 @@ class alignas(kCacheLine) CacheSet : Immovable {
 /// One for each worker, used under the worker's lock. A hit touches no other worker's state.
 class RegistrationCache : Immovable {
  public:
-  /// For a whole CacheSet. Each takes one of the device's memory regions, which the application
-  /// needs too.
-  static constexpr size_t kEntryLimit = 1024;
-
   /// Throws std::bad_alloc.
   RegistrationCache(CacheSet& set, ibv_pd* domain);
   ~RegistrationCache();
 
   /// Registers the buffer's present pages, or finds them registered. Never throws, and logs a
   /// failure only at info level: the caller then copies through its own buffers. The keys
-  /// reach only this buffer, or one around it that was acquired for the same use.
-  Result<Registration> acquire(const void* address, size_t length, Use use);
+  /// reach only this buffer, or one around it that was acquired for the same use. With a voucher
+  /// any kind of memory is cached, and only for callers that have that voucher.
+  Result<Registration> acquire(const void* address, size_t length, Use use,
+                               Voucher voucher = nullptr);
 
   /// Trims the whole set.
   bool trim() { return set_.trim(); }

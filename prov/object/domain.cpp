@@ -30,6 +30,7 @@ Result<std::unique_ptr<Domain>> Domain::open(Fabric& fabric, const fi_info& info
   auto domain = std::make_unique<Domain>(fabric, info);
   *domain->port_ = WEFT_TRY(verbs::find_port(attributes->name));
   domain->protection_ = WEFT_TRY(verbs::allocate_protection_domain(domain->port_->context));
+  domain->caches_.fit_device(static_cast<size_t>(domain->port_->device.max_mr));
   domain->fid = {.fclass = FI_CLASS_DOMAIN, .context = context};
   if (attributes->data_progress == FI_PROGRESS_AUTO)
     WEFT_TRY(domain->progress_thread_.start<&Domain::run_progress>("weft-progress", *domain));

@@ -91,6 +91,7 @@ Result<> MemoryRegion::register_with_device() {
 
 void MemoryRegion::retire() noexcept {
   domain_->regions().remove(*this);
+  domain_->caches().revoke(this);
   if (domain_->reports_registrations()) domain_->event_queue()->withdraw(fid);
 }
 

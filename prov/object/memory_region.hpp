@@ -30,7 +30,8 @@ class MemoryRegion : public fid_mr, public Object {
 
   /// Takes the control lock itself, and not while it pins pages.
   static Result<std::unique_ptr<MemoryRegion>> open(Domain& domain, const Request& request);
-  /// The first step of fi_close, under the control lock: no peer's access passes the table now.
+  /// The first step of fi_close, under the control lock: no peer's access passes the table now, and
+  /// the caches keep nothing that the region vouched for.
   void retire() noexcept;
   void deregister() noexcept { registration_.reset(); }
 
@@ -51,6 +52,11 @@ class MemoryRegion : public fid_mr, public Object {
   /// True if local_key() lets the device read the range, and also write it if `write`.
   bool serves(const void* address, size_t length, bool write) const {
     return (write ? device_writes_ : device_reads_) && covers(address, length);
+  }
+
+  /// True if the application has promised that the range keeps its pages while the region is open.
+  bool vouches_for(const void* address, size_t length) const {
+    return serves(address, length, false);
   }
 
   Result<> bind(Counter& counter, uint64_t flags);

@@ -299,7 +299,8 @@ static void transfer_without_userfaultfd(struct process* parent) {
   capture_log();
   check_change_with(unmap_and_map, false);
   assert_int_equal(times_logged("no registration cache"), 1);
-  assert_int_equal(warnings_logged(), 0);
+  assert_int_equal(times_logged("seccomp"), 1);
+  assert_int_equal(warnings_logged(), 1);
 }
 
 TEST(without_userfaultfd_every_transfer_registers_anew) {

@@ -6,9 +6,9 @@ GUEST_TESTS += test/unit/memory
 test_unit_arithmetic_SOURCES = test/unit/arithmetic.cpp
 test_unit_arithmetic_LDADD = prov/libweft.la $(API_SUPPORT)
 test_unit_memory_SOURCES = test/unit/buffer_pool.cpp test/unit/memory_fixture.hpp \
-  test/unit/monitor.cpp test/unit/registration_cache.cpp
+  test/unit/mappings.cpp test/unit/monitor.cpp test/unit/registration_cache.cpp
 test_unit_memory_LDADD = prov/libweft.la $(API_SUPPORT)
-test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read
+test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read,--wrap=fopen
 
 check_PROGRAMS += test/unit/wire
 TESTS += test/unit/wire

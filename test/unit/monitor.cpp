@@ -136,7 +136,7 @@ class Model {
 
 }  // namespace
 
-// The linker sends the monitor's calls here. Nothing else in this program makes them.
+// The linker sends the monitor's calls here. Nothing else makes them once it has started.
 extern "C" int __real_poll(pollfd* descriptors, nfds_t count, int timeout);
 extern "C" int __wrap_poll(pollfd* descriptors, nfds_t count, int timeout) {
   const int result = __real_poll(descriptors, count, timeout);

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "base/pages.hpp"
 #include "memory_fixture.hpp"
 
 TEST(a_buffer_inside_a_cached_one_has_its_keys) {
@@ -94,12 +95,40 @@ TEST(one_cache_trims_the_idle_entries_of_another_and_leaves_its_held_ones) {
   assert_false(hits(owner, idle));
 }
 
-TEST(entries_are_bounded_in_number) {
-  auto& cache = open_cache(SIZE_MAX);
+TEST(entries_take_an_eighth_of_the_regions_of_a_small_device) {
+  auto& set = make<CacheSet>(SIZE_MAX, true);
+  set.fit_device(800);
+  auto& cache = open_cache(set);
   const char* pages = map_pages(kSize);
-  for (size_t i = 0; i <= RegistrationCache::kEntryLimit; ++i) hold(cache, pages + i, 1);
+  for (size_t i = 0; i <= 100; ++i) hold(cache, pages + i, 1);
   assert_true(hits(cache, pages + 1, 1));
   assert_false(hits(cache, pages, 1));
+}
+
+TEST(entries_are_bounded_in_number) {
+  require_softnic();  // A device would count a page for each, toward the lock limit.
+  if (weft::lock_limit()) skip_because("needs unlimited locked memory");
+  auto& cache = open_cache(SIZE_MAX);
+  const char* pages = map_pages(kSize);
+  for (size_t i = 0; i <= CacheSet::kEntryLimit; ++i) hold(cache, pages + i, 1);
+  assert_true(hits(cache, pages + 1, 1));
+  assert_false(hits(cache, pages, 1));
+}
+
+TEST(a_loop_over_more_buffers_than_fit_keeps_hitting_those_that_do) {
+  constexpr size_t kFit = 200;
+  auto& set = make<CacheSet>(SIZE_MAX, true);
+  set.fit_device(8 * kFit);
+  auto& cache = open_cache(set);
+  const char* pages = map_pages(kSize);
+  const auto hits_of_a_loop = [&](size_t first, size_t count) {
+    const uint64_t before = cache.hits();
+    for (size_t i = first; i < first + count; ++i) hold(cache, pages + i, 1);
+    return cache.hits() - before;
+  };
+  AWAIT(hits_of_a_loop(0, kFit + 50) == kFit);
+  // Once that loop is over, its entries give way to the next one's.
+  AWAIT(hits_of_a_loop(1000, kFit) == kFit);
 }
 
 TEST(what_does_not_fit_is_registered_for_each_transfer) {
@@ -190,6 +219,49 @@ TEST(shared_and_file_backed_memory_is_never_cached) {
                              map_file(kSize, MAP_PRIVATE, nullptr), half_shared + 1}) {
     assert_false(hits(cache, buffer) || hits(cache, buffer));
   }
+}
+
+TEST(memory_that_takes_the_place_of_a_file_is_cached_at_once) {
+  auto& cache = open_cache();
+  char* pages = map_file(kSize, MAP_SHARED, nullptr);
+  assert_false(hits(cache, pages) || hits(cache, pages));
+  assert_ok(munmap(pages, kSize));
+  assert_true(map_pages_at(pages, kSize));
+  put_in_cache(cache, pages);
+}
+
+TEST(private_huge_pages_are_cached_until_they_are_unmapped) {
+  constexpr size_t kHuge = 2 * MIB;
+  constexpr int kFlags = MAP_ANONYMOUS | MAP_HUGETLB | MAP_FIXED;
+  auto& cache = open_cache();
+  char* room = map_pages(2 * kHuge);
+  char* pages = room + -reinterpret_cast<uintptr_t>(room) % kHuge;
+  for (const int sharing : {MAP_PRIVATE, MAP_SHARED, MAP_PRIVATE}) {
+    if (mmap(pages, kHuge, PROT_READ | PROT_WRITE, kFlags | sharing, -1, 0) != pages)
+      skip_because("needs two free huge pages of 2 MiB");
+    for (const char* buffer : {pages, pages + kSize}) {
+      assert_false(hits(cache, buffer));
+      assert_int_equal(hits(cache, buffer), sharing == MAP_PRIVATE);
+    }
+  }
+}
+
+TEST(a_voucher_finds_only_its_own_entries_and_takes_only_those_away) {
+  auto& set = make<CacheSet>(kSize, true);
+  auto& cache = open_cache(set);
+  const char* pages = map_pages(kSize);
+  const char vouchers[2] = {};
+  const auto key_with = [&](const void* voucher) {
+    return cache.acquire(pages, kSize, Use::kRemoteRead, voucher).value().remote_key();
+  };
+  const uint32_t keys[] = {key_with(nullptr), key_with(&vouchers[0]), key_with(&vouchers[1])};
+  assert_int_equal(key_with(&vouchers[0]), keys[1]);
+  assert_int_equal(cache.misses(), 3);
+  set.revoke(&vouchers[0]);
+  assert_int_equal(key_with(nullptr), keys[0]);
+  assert_int_equal(key_with(&vouchers[1]), keys[2]);
+  key_with(&vouchers[0]);
+  assert_int_equal(cache.misses(), 4);
 }
 
 TEST(a_forked_child_inherits_no_entries_and_leaves_its_parents_alone) {

@@ -12,9 +12,9 @@
 #include "base/pages.hpp"
 #include "base/settings.hpp"
 #include "base/topology.hpp"
-#include "base/userfault.hpp"
 #include "info/getinfo.hpp"
 #include "inventory.hpp"
+#include "memory/monitor.hpp"
 #include "transport/rc/interface.hpp"
 #include "verbs/naming.hpp"
 
@@ -106,8 +106,8 @@ Finding judge_port(const Port& port, Severity severity) {
                               "link` names the interface, which must be up.";
   switch (obstacle_of(port)) {
     case verbs::Obstacle::kTransport:
-      return {"transport", severity, port.name + " is neither InfiniBand nor RoCE",
-              "weft has no iWARP. Switch the adapter to RoCE, or use libfabric's verbs provider."};
+      return {"transport", severity, port.name + " is not InfiniBand, RoCE or iWARP",
+              "Use the adapter's own libfabric provider, such as efa or usnic."};
     case verbs::Obstacle::kDown:
       return {"port_state", severity, port.name + " is not active: its state is " + state_of(port),
               port.attributes.state != IBV_PORT_DOWN && !is_roce
@@ -189,13 +189,13 @@ Finding judge_userfaultfd(const Settings& settings) {
   if (settings.cache_size == 0) {
     return {"userfaultfd", kOk, "FI_WEFT_CACHE_SIZE turns the registration cache off"};
   }
-  const Result<Userfault> opened = Userfault::open();
-  if (opened) return {"userfaultfd", kOk, "userfaultfd works, so registrations are cached"};
+  if (memory::Monitor::shared() != nullptr)
+    return {"userfaultfd", kOk, "userfaultfd works, so registrations are cached"};
+  const Userfault::Obstacle obstacle = memory::Monitor::obstacle();
   return {"userfaultfd", kWarning,
-          string("userfaultfd is unavailable (") +
-              fi_strerror(static_cast<int>(opened.error().detail())) +
-              "), so each large message registers its memory anew",
-          "Use Linux 5.15 or later. In a container, allow userfaultfd in the seccomp profile."};
+          string(obstacle.sentence().c_str()) +
+              ", so each large message without a descriptor registers its memory anew",
+          obstacle.mend};
 }
 
 bool lists_weft(uint64_t flags) {

@@ -1,0 +1,32 @@
+// What is mapped at an address, as /proc tells it.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "base/pages.hpp"
+
+namespace weft {
+
+struct Mapping {
+  bool operator==(const Mapping&) const = default;
+
+  Range range;
+  /// Private anonymous memory, in pages of any size. Only this process can replace its pages.
+  bool is_own = false;
+};
+
+enum class MapsAccess : bool {
+  kQuickest,  ///< Linux 6.11 and later answer for one address.
+  kList,      ///< Reads all the mappings below it, which can take a millisecond.
+};
+
+/// The whole mappings that `range` lies in, joined, if all are our own. Otherwise the first that
+/// isn't. Nothing if there is a hole before that, or /proc can't be read.
+std::optional<Mapping> mappings_of(Range range, MapsAccess access = MapsAccess::kQuickest);
+
+/// A hash of the name of the file that is mapped at exactly `mapping`, or zero if none is. Shared
+/// and hugetlb memory always have a file. It takes a few microseconds on any kernel.
+size_t file_mapped_at(Range mapping);
+
+}  // namespace weft
