@@ -22,7 +22,7 @@ void SendRequest::enter(Stage next_stage) {
 bool SendRequest::send_rts() {
   // What fits a frame isn't worth registering, and an injected payload is about to be copied.
   if (length > peer->lane().terms().largest_frame)
-    pins_.pin(peer->worker().interface(), local, memory::Use::kRemoteRead);
+    pins_.pin(peer->worker(), local, memory::Use::kRemoteRead);
   const wire::Body<wire::Extent> body({length, handle},
                                       local.all().first(local.has_keys ? local.all().size() : 0));
   // A throttled sender may offer millions, and the lane shouldn't keep a frame for each.
@@ -127,7 +127,7 @@ bool ReceiveRequest::advance() {
     return true;
   }
   if (offset == 0 && match.length > lane.terms().copy_size)
-    pins_.pin(peer->worker().interface(), match.local, memory::Use::kLocalWrite);
+    pins_.pin(peer->worker(), match.local, memory::Use::kLocalWrite);
   const Delivery delivery = {
       .tracker = this, .level = Level::kArrived, .is_reply = true, .is_awaited = true};
   do {

@@ -1,5 +1,6 @@
 #include "protocol/request.hpp"
 
+#include "object/memory_region.hpp"
 #include "protocol/peer.hpp"
 
 namespace weft::protocol {
@@ -25,15 +26,27 @@ Result<> Request::take_answer(const wire::Frame& frame, const Iov& local, uint64
   return {};
 }
 
-void Pins::pin(transport::Interface& interface, Iov& iov, memory::Use use) {
+void Pins::pin(Worker& worker, Iov& iov, memory::Use use) {
   if (iov.has_keys) return;
+  const bool is_remote = use == memory::Use::kRemoteRead;
+  Iov keyed = iov;
   auto registration = registrations_.begin();
-  for (Iov::Entry& entry : iov.all()) {
-    Result<memory::Registration> pinned = interface.pin(entry.bytes(), entry.length, use);
+  for (Iov::Entry& entry : keyed.all()) {
+    const MemoryRegion* region = worker.domain().regions().find(reinterpret_cast<void*>(entry.key));
+    if (region != nullptr && !region->vouches_for(entry.bytes(), entry.length)) region = nullptr;
+    // A peer never gets the region's own key, which reaches too much and can't be taken back.
+    if (region != nullptr && !is_remote &&
+        region->serves(entry.bytes(), entry.length, use == memory::Use::kLocalWrite)) {
+      entry.key = region->local_key();
+      continue;
+    }
+    Result<memory::Registration> pinned =
+        worker.interface().pin(entry.bytes(), entry.length, use, region);
     if (!pinned) return release();
-    entry.key = use == memory::Use::kRemoteRead ? pinned->remote_key() : pinned->local_key();
+    entry.key = is_remote ? pinned->remote_key() : pinned->local_key();
     *registration++ = std::move(*pinned);
   }
+  iov = keyed;
   iov.has_keys = true;
 }
 

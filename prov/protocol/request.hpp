@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/clock.hpp"
+#include "protocol/limits.hpp"
 #include "protocol/wire.hpp"
 #include "transport/lane.hpp"
 
@@ -19,6 +20,7 @@ using transport::Level;
 static_assert(kIovLimit == wire::kRemoteIovLimit);
 
 class Peer;
+class Worker;
 struct Receive;
 struct Queued;
 struct OfPeer;
@@ -62,11 +64,24 @@ class Request : public transport::Tracker, public Hook<Queued>, public Hook<OfPe
   Result<> take_answer(const wire::Frame& frame, const Iov& local, uint64_t length);
 };
 
+/// Until a local Iov has its keys, each entry keeps its buffer's descriptor in the key's place.
+inline void note_descriptor(Iov::Entry& entry, const void* descriptor) {
+  entry.key = reinterpret_cast<uintptr_t>(descriptor);
+}
+/// The same for an Iov of the transfer's buffers, unless it is too short to be registered.
+inline void note_descriptors(Iov& local, const Transfer& transfer) {
+  if (transfer.length <= kInjectLimit || transfer.descriptors == nullptr) return;
+  auto entry = local.all().begin();
+  for (size_t index = 0; index < transfer.local.size(); ++index) {
+    if (transfer.local[index].iov_len != 0) note_descriptor(*entry++, transfer.descriptors[index]);
+  }
+}
+
 /// The registrations that give an Iov its keys.
 class Pins {
  public:
   /// Does nothing if `iov` has its keys. If it fails, the data goes through the lane's buffers.
-  void pin(transport::Interface& interface, Iov& iov, memory::Use use);
+  void pin(Worker& worker, Iov& iov, memory::Use use);
   void release() {
     if (registrations_.front()) registrations_ = {};
   }

@@ -18,7 +18,7 @@ void use_descriptors(const RegionTable& regions, const Transfer& transfer, Iov& 
     const MemoryRegion* region = regions.find(transfer.descriptors[index]);
     if (region == nullptr ||
         !region->serves(buffer.iov_base, buffer.iov_len, (transfer.flags & FI_READ) != 0))
-      return;
+      return note_descriptors(local, transfer);
     entry++->key = region->local_key();
   }
   local.has_keys = true;
@@ -63,7 +63,7 @@ bool RmaRequest::use_device() {
       return true;
     }
     if (length > lane.terms().copy_size) {
-      pins_.pin(peer->worker().interface(), local,
+      pins_.pin(peer->worker(), local,
                 is_read() ? memory::Use::kLocalWrite : memory::Use::kLocalRead);
     }
   }

@@ -207,7 +207,8 @@ class Interface : Immovable {
  public:
   /// No error unless the device, or one of the interface's queues, has failed for good.
   Error failure() const { return failure_; }
-  virtual Result<memory::Registration> pin(const void* address, size_t length, memory::Use use) = 0;
+  virtual Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
+                                           memory::Voucher voucher) = 0;
   /// Tells the users of the lanes that have come or gone, without waiting for the next progress.
   virtual void read_mail() = 0;
 

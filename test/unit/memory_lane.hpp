@@ -71,8 +71,8 @@ class MemoryInterface final : public transport::Interface {
   /// Every call is also a tick.
   void progress();
 
-  Result<memory::Registration> pin(const void* /*address*/, size_t /*length*/,
-                                   memory::Use /*use*/) override {
+  Result<memory::Registration> pin(const void* /*address*/, size_t /*length*/, memory::Use /*use*/,
+                                   memory::Voucher /*voucher*/) override {
     return fail(FI_WEFT_E_NO_MEMORY);
   }
   void read_mail() override {}

@@ -38,8 +38,9 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   bool arm() noexcept;
   std::array<int, 2> descriptors() const { return events_.descriptors(); }
 
-  Result<memory::Registration> pin(const void* address, size_t length, memory::Use use) override {
-    return cache_.acquire(address, length, use);
+  Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
+                                   memory::Voucher voucher) override {
+    return cache_.acquire(address, length, use, voucher);
   }
   void read_mail() override;
 
