@@ -107,12 +107,22 @@ class FastCalls {
     return kGeneral(ep, pieces, descriptors, count, peer, tag..., context);
   }
 
-  template <uint64_t kKind, auto kGeneral, typename Message>
-  static ssize_t receive_message(fid_ep* ep, const Message* message, uint64_t flags) noexcept {
+  /// Fetching the descriptor takes eight instructions, which some paths can spare a short receive.
+  static constexpr bool kCopiesShortReceives = requires { Path::kCopiedReceive; };
+
+  template <uint64_t kKind, auto kGeneral, typename Message, bool kIsShort = kCopiesShortReceives>
+  [[gnu::noinline]] static ssize_t receive_message(fid_ep* ep, const Message* message,
+                                                   uint64_t flags) noexcept {
     Single one;
-    if ((flags & ~kPlainReceiveFlags) == 0 &&
-        one.take(message->msg_iov, message->desc, message->iov_count) &&
-        posted(ep, one.buffer, one.length, one.descriptor, message->addr,
+    if ((flags & ~kPlainReceiveFlags) != 0 ||
+        !one.take(message->msg_iov, kIsShort ? nullptr : message->desc, message->iov_count))
+        [[unlikely]]
+      return kGeneral(ep, message, flags);
+    if constexpr (kIsShort) {
+      if (one.length > Path::kCopiedReceive)
+        return receive_message<kKind, kGeneral, Message, false>(ep, message, flags);
+    }
+    if (posted(ep, one.buffer, one.length, one.descriptor, message->addr,
                (handle_of(ep).endpoint->settle_receive(flags) & kPlainReceiveFlags) | kKind,
                tag_of(*message), ignore_of(*message), message->context)) [[likely]]
       return 0;

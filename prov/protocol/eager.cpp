@@ -20,6 +20,7 @@ Result<> EndpointContext::send(const Transfer& transfer) {
   send.stage = SendRequest::Stage::kNew;
   send.tag = transfer.tag;
   send.cancel_deadline = 0;
+  note_descriptors(send.local, transfer);
   return issue(send);
 }
 

@@ -36,14 +36,15 @@ inline void Peer::on_success(const Report& report) {
 
 // ---- Posting a receive
 
-inline bool EndpointContext::try_receive(void* buffer, size_t length, void* /*descriptor*/,
+inline bool EndpointContext::try_receive(void* buffer, size_t length, void* descriptor,
                                          fi_addr_t peer, uint64_t flags, uint64_t tag,
                                          uint64_t ignore, void* context) noexcept {
-  return worker_->receives().try_post(buffer, length, peer, flags, tag, ignore, context);
+  return worker_->receives().try_post(buffer, length, descriptor, peer, flags, tag, ignore,
+                                      context);
 }
 
-inline bool ReceiveQueue::try_post(void* buffer, size_t length, fi_addr_t peer, uint64_t flags,
-                                   uint64_t tag, uint64_t ignore, void* context) {
+inline bool ReceiveQueue::try_post(void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+                                   uint64_t flags, uint64_t tag, uint64_t ignore, void* context) {
   TagMatcher& matcher = matcher_for((flags & FI_TAGGED) != 0);
   if ((flags & FI_COMPLETION) == 0 || !matcher.is_prepared_for(ignore)) [[unlikely]]
     return false;
@@ -57,9 +58,9 @@ inline bool ReceiveQueue::try_post(void* buffer, size_t length, fi_addr_t peer, 
   receive->tag = tag;
   receive->ignore = ignore;
   receive->source = static_cast<Source>(peer) | undirected_;
-  receive->plain = true;
   receive->context = context;
   receive->flags = flags & kKindFlags;
+  receive->descriptor = descriptor;
   receive->buffer = static_cast<std::byte*>(buffer);
   receive->capacity = length;
   if (messages_wait) {
@@ -83,7 +84,7 @@ inline bool ReceiveQueue::try_deliver(Peer& peer, const wire::Header& header, si
   auto* receive = static_cast<Receive*>(matcher.find_receive(peer.source(), tag));
   if (receive == nullptr) [[unlikely]]
     return try_store(peer, header, length);
-  if (!receive->plain || length > receive->capacity) [[unlikely]]
+  if (!receive->takes_plainly(length)) [[unlikely]]
     return false;
 
   matcher.remove(*receive);

@@ -58,6 +58,8 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   [[gnu::always_inline]] bool try_send_over(const void* buffer, size_t length, fi_addr_t peer,
                                             uint64_t flags, uint64_t data, uint64_t tag,
                                             void* context) noexcept;
+  /// try_receive() has no use for the descriptor of a buffer up to this size.
+  static constexpr size_t kCopiedReceive = kInjectLimit;
   [[gnu::always_inline]] bool try_receive(void* buffer, size_t length, void* descriptor,
                                           fi_addr_t peer, uint64_t flags, uint64_t tag,
                                           uint64_t ignore, void* context) noexcept;

@@ -92,15 +92,19 @@ Receive& ReceiveQueue::make_receive(const Transfer& transfer) {
   Receive& receive = receives_.take();
   static_cast<Pattern&>(receive) = pattern_of(transfer);
   const uint64_t special = transfer.flags & (FI_COMPLETION | FI_MULTI_RECV | FI_DISCARD);
-  receive.plain =
+  const bool is_plain =
       special == FI_COMPLETION && transfer.local.size() <= 1 && transfer.counter == nullptr;
   receive.context = transfer.context;
-  receive.flags = receive.plain ? transfer.flags & kKindFlags : transfer.flags;
+  receive.flags = is_plain ? transfer.flags & kKindFlags : transfer.flags | Receive::kElaborate;
+  const bool has_descriptor = transfer.descriptors != nullptr && !transfer.local.empty();
+  receive.descriptor = has_descriptor ? transfer.descriptors[0] : nullptr;
   receive.buffer =
       transfer.local.empty() ? nullptr : static_cast<std::byte*>(transfer.local[0].iov_base);
-  receive.capacity = transfer.length;
+  receive.capacity = is_plain ? transfer.length : SIZE_MAX;
+  receive.room = transfer.length;
   receive.counter = transfer.counter;
   receive.local.assign(transfer.local);
+  if (!is_plain) note_descriptors(receive.local, transfer);
   receive.minimum = minimum_;
   receive.users = 0;
   receive.used = receive.retired = receive.silent = false;
@@ -201,7 +205,7 @@ void ReceiveQueue::remove(Receive& receive, Error error) {
 }
 
 void ReceiveQueue::count_error(const Receive& receive) const {
-  Counter* counter = receive.plain ? nullptr : receive.counter;
+  Counter* counter = receive.is_plain() ? nullptr : receive.counter;
   if (counter == nullptr && (receive.flags & kDetached) == 0) counter = worker_.receive_counter();
   if (counter != nullptr) counter->count_error();
 }
@@ -218,18 +222,20 @@ Receive* ReceiveQueue::find_receive(const Peer& peer, const Envelope& envelope) 
 
 /// A multi-receive buffer that has been used is released rather than made to truncate a message.
 bool ReceiveQueue::has_room(Receive& receive, uint64_t length) {
-  if (!is_shared(receive) || !receive.used || length <= receive.capacity) return true;
+  if (!is_shared(receive) || !receive.used || length <= receive.room) return true;
   retire(receive, {});
   return false;
 }
 
 bool ReceiveQueue::consume(Receive& receive, const Envelope& envelope, Match& match) {
   match.envelope = envelope;
-  match.report = {receive.context, receive.plain ? receive.flags | FI_COMPLETION : receive.flags,
-                  receive.plain ? nullptr : receive.counter};
+  match.report = {receive.context,
+                  receive.is_plain() ? receive.flags | FI_COMPLETION : receive.flags,
+                  receive.is_plain() ? nullptr : receive.counter};
   match.shared = is_shared(receive) ? &receive : nullptr;
-  if (receive.plain || is_shared(receive)) {
-    match.local.assign(receive.buffer, receive.capacity);
+  if (receive.is_plain() || is_shared(receive)) {
+    match.local.assign(receive.buffer, is_shared(receive) ? receive.room : receive.capacity);
+    for (Iov::Entry& entry : match.local.all()) note_descriptor(entry, receive.descriptor);
   } else {
     match.local = receive.local;
   }
@@ -238,10 +244,10 @@ bool ReceiveQueue::consume(Receive& receive, const Envelope& envelope, Match& ma
 
   if (is_shared(receive)) {
     receive.buffer += match.length;
-    receive.capacity -= match.length;
+    receive.room -= match.length;
     receive.used = true;
     ++receive.users;
-    if (receive.capacity != 0 && receive.capacity >= receive.minimum) return true;
+    if (receive.room != 0 && receive.room >= receive.minimum) return true;
     retire(receive, {});
   } else {
     if (is_listed<InOrder>(receive)) matcher_of(receive).remove(receive);

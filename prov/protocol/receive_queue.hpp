@@ -17,18 +17,28 @@ struct Throttled;
 struct Halted;
 
 struct Receive : Pattern {
-  /// One buffer, one CQ entry and nothing else. Only the next five members are then set.
-  bool plain;
+  /// In `flags`, unless it is plain. As a flag it saves the short path a store.
+  static constexpr uint64_t kElaborate = uint64_t{1} << 63;
+
+  /// One buffer, one CQ entry and nothing else. Only the first six members are then set.
+  bool is_plain() const { return (flags & kElaborate) == 0; }
+  /// Plain and long enough, in one comparison. A capacity past PTRDIFF_MAX fails it too.
+  bool takes_plainly(size_t length) const {
+    return static_cast<ptrdiff_t>(length) <= static_cast<ptrdiff_t>(capacity);
+  }
+
   Receive* next;  ///< The pool's.
   void* context;
-  uint64_t flags;  ///< The call's, or if plain, the completion's.
+  uint64_t flags;    ///< The call's, or if plain, the completion's.
+  void* descriptor;  ///< Of `buffer`.
   std::byte* buffer;
-  size_t capacity;  ///< What is left.
+  size_t capacity;  ///< SIZE_MAX unless it is plain.
 
   Counter* counter;
   Iov local;
 
   // Of a multi-receive buffer.
+  size_t room;  ///< What is left.
   size_t minimum;
   uint32_t users;  ///< Messages on their way in.
   bool used;
@@ -68,8 +78,9 @@ class ReceiveQueue : Immovable {
 
   // ---- The short path, in eager.hpp
 
-  [[gnu::always_inline]] bool try_post(void* buffer, size_t length, fi_addr_t peer, uint64_t flags,
-                                       uint64_t tag, uint64_t ignore, void* context);
+  [[gnu::always_inline]] bool try_post(void* buffer, size_t length, void* descriptor,
+                                       fi_addr_t peer, uint64_t flags, uint64_t tag,
+                                       uint64_t ignore, void* context);
   /// Delivers a whole message to a plain receive with room for it, or stores a short unexpected
   /// one. The payload follows the header.
   [[gnu::always_inline]] bool try_deliver(Peer& peer, const wire::Header& header, size_t length);

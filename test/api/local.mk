@@ -34,6 +34,11 @@ test_api_lock_limit_LDADD = $(API_SUPPORT)
 test_api_orphans_LDADD = $(API_SUPPORT)
 test_api_two_hosts_LDADD = $(API_SUPPORT)
 
+check_PROGRAMS += test/api/descriptors
+TESTS += test/api/descriptors
+GUEST_TESTS += test/api/descriptors
+test_api_descriptors_LDADD = $(API_SUPPORT)
+
 check_PROGRAMS += test/api/older_peer
 LONG_TESTS += test/api/older_peer.sh
 EXTRA_DIST += test/api/older_peer.sh
