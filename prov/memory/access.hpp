@@ -12,4 +12,9 @@ inline unsigned landing_access(const ibv_pd* domain) {
   return IBV_ACCESS_LOCAL_WRITE | (is_iwarp ? IBV_ACCESS_REMOTE_WRITE : 0);
 }
 
+/// libibverbs drops the flag where the kernel doesn't know it, and drivers may ignore it.
+inline unsigned ordering_access(bool is_relaxed) {
+  return is_relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0;
+}
+
 }  // namespace weft::memory

@@ -23,7 +23,7 @@ struct BufferPool::Chunk {
   verbs::Owned<ibv_mr> region;  // Last, so that the device lets go before the pages do.
 };
 
-BufferPool::BufferPool(ibv_pd* domain, size_t buffer_size, bool takes_reads)
+BufferPool::BufferPool(Protection domain, size_t buffer_size, bool takes_reads)
     : buffer_size_(buffer_size), domain_(domain), takes_reads_(takes_reads) {}
 
 BufferPool::~BufferPool() = default;
@@ -37,7 +37,9 @@ Result<> BufferPool::grow(size_t count) try {
   auto chunk = std::make_unique<Chunk>();
   chunk->pages = WEFT_TRY(Pages::map(length));
   std::byte* bytes = chunk->pages.bytes();
-  const unsigned access = takes_reads_ ? landing_access(domain_) : unsigned{IBV_ACCESS_LOCAL_WRITE};
+  const unsigned access =
+      (takes_reads_ ? landing_access(domain_) : unsigned{IBV_ACCESS_LOCAL_WRITE}) |
+      ordering_access(domain_.is_relaxed);
   chunk->region = WEFT_TRY(verbs::register_memory(domain_, bytes, length, access));
   chunk->buffers.resize(count);
   Chunk& added = *chunks_.emplace_back(std::move(chunk));

@@ -10,6 +10,7 @@
 
 #include "base/error.hpp"
 #include "base/immovable.hpp"
+#include "memory/protection.hpp"
 
 namespace weft::memory {
 
@@ -22,7 +23,7 @@ struct Buffer {
 class BufferPool : Immovable {
  public:
   /// `takes_reads` says that RDMA reads land in the buffers.
-  BufferPool(ibv_pd* domain, size_t buffer_size, bool takes_reads = false);
+  BufferPool(Protection domain, size_t buffer_size, bool takes_reads = false);
   ~BufferPool();
 
   /// Adds `count` buffers, aligned to cache lines. Logs nothing.
@@ -53,7 +54,7 @@ class BufferPool : Immovable {
   Buffer* free_ = nullptr;
   size_t available_ = 0;
   size_t buffer_size_;
-  ibv_pd* domain_;
+  Protection domain_;
   bool takes_reads_;
   std::vector<std::unique_ptr<Chunk>> chunks_;
 };

@@ -133,7 +133,7 @@ void CacheSet::discharge(const CacheEntry& entry) {
   if (!entry.is_inherited()) process_bytes -= locked_bytes(entry);
 }
 
-RegistrationCache::RegistrationCache(CacheSet& set, ibv_pd* domain)
+RegistrationCache::RegistrationCache(CacheSet& set, Protection domain)
     : set_(set), domain_(domain), index_(std::make_unique<CacheIndex>(set)) {
   const std::lock_guard lock(set_.mutex_);
   set_.caches_.push_back(this);
@@ -160,9 +160,10 @@ Result<Registration> RegistrationCache::acquire(const void* address, size_t leng
   if (entry == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
   Registration registration(*entry);
   index_->offer(*entry);
-  auto region = verbs::register_memory(domain_, address, length, access_for(domain_, use));
+  const unsigned access = access_for(domain_, use) | ordering_access(domain_.is_relaxed);
+  auto region = verbs::register_memory(domain_, address, length, access);
   if (!region && region.error().fi_errno() == FI_ENOMEM && trim()) {
-    region = verbs::register_memory(domain_, address, length, access_for(domain_, use));
+    region = verbs::register_memory(domain_, address, length, access);
   }
   if (!region) {
     WEFT_INFO("%zu bytes at %p: %s", length, address, region.error().sentence().c_str());

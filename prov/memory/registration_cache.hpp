@@ -12,8 +12,7 @@
 #include "base/error.hpp"
 #include "base/immovable.hpp"
 #include "base/mutex.hpp"
-
-struct ibv_pd;
+#include "memory/protection.hpp"
 
 namespace weft::memory {
 
@@ -124,7 +123,7 @@ class alignas(kCacheLine) CacheSet : Immovable {
 class RegistrationCache : Immovable {
  public:
   /// Throws std::bad_alloc.
-  RegistrationCache(CacheSet& set, ibv_pd* domain);
+  RegistrationCache(CacheSet& set, Protection domain);
   ~RegistrationCache();
 
   /// Registers the buffer's present pages, or finds them registered. Never throws, and logs a
@@ -144,7 +143,7 @@ class RegistrationCache : Immovable {
   friend class CacheSet;
 
   CacheSet& set_;
-  ibv_pd* domain_;
+  Protection domain_;
   std::unique_ptr<CacheIndex> index_;
   uint64_t hits_ = 0;
   uint64_t misses_ = 0;

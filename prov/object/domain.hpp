@@ -69,7 +69,9 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   Fabric& fabric() const { return *fabric_; }
   const Settings& settings() const { return fabric_->settings(); }
   const verbs::Port& port() const { return *port_; }
-  ibv_pd* protection() const { return protection_.get(); }
+  memory::Protection protection() const {
+    return {protection_.get(), settings().relaxed_ordering != Choice::kOff};
+  }
   bool needs_lock() const { return needs_lock_; }
   ControlLock& control_lock() { return control_; }
   /// For atomics that take the CPU more than one instruction. Null if data calls take no lock.

@@ -13,14 +13,17 @@ namespace {
 constexpr uint64_t kRights =
     FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
-unsigned device_access(uint64_t access, bool has_device_keys) {
+unsigned device_access(uint64_t access, bool has_device_keys, Choice relaxed_ordering) {
   // Where keys are ours, so is every peer's access, and the device must grant none.
   if (!has_device_keys) access &= ~(FI_REMOTE_READ | FI_REMOTE_WRITE);
   unsigned granted = 0;
   if ((access & (FI_RECV | FI_READ | FI_REMOTE_WRITE)) != 0) granted |= IBV_ACCESS_LOCAL_WRITE;
   if ((access & FI_REMOTE_WRITE) != 0) granted |= IBV_ACCESS_REMOTE_WRITE;
   if ((access & FI_REMOTE_READ) != 0) granted |= IBV_ACCESS_REMOTE_READ;
-  return granted;
+  // A peer's accesses raise no completion here, so their order is all that the application has.
+  const bool is_remote = (access & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0;
+  return granted | memory::ordering_access(relaxed_ordering == Choice::kOn ||
+                                           (relaxed_ordering == Choice::kAuto && !is_remote));
 }
 
 Result<> check(const Domain& domain, const MemoryRegion::Request& request) {
@@ -64,7 +67,8 @@ Result<> MemoryRegion::register_with_device() {
   const bool has_device_keys = domain_->regions().has_device_keys();
   // Devices refuse an empty region. One byte of our own, with no rights, gives it a key.
   const bool empty = length_ == 0;
-  const unsigned access = empty ? 0 : device_access(access_, has_device_keys);
+  const unsigned access =
+      empty ? 0 : device_access(access_, has_device_keys, domain_->settings().relaxed_ordering);
   const auto attempt = [&] {
     return verbs::register_memory(domain_->protection(), empty ? this : static_cast<void*>(start_),
                                   empty ? 1 : length_, access);

@@ -78,6 +78,11 @@ TESTS += test/api/traffic_class
 test_api_traffic_class_LDADD = $(API_SUPPORT)
 test_api_traffic_class_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 
+check_PROGRAMS += test/api/access_flags
+TESTS += test/api/access_flags
+test_api_access_flags_LDADD = $(API_SUPPORT)
+test_api_access_flags_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
+
 check_PROGRAMS += test/api/naming
 TESTS += test/api/naming
 GUEST_TESTS += test/api/naming

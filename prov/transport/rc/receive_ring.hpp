@@ -20,7 +20,7 @@ class ReceiveRing : Immovable {
     ibv_sge piece;
   };
 
-  ReceiveRing(ibv_pd* domain, size_t buffer_size) : buffers_(domain, buffer_size) {}
+  ReceiveRing(memory::Protection domain, size_t buffer_size) : buffers_(domain, buffer_size) {}
 
   memory::BufferPool& buffers() { return buffers_; }
   /// Creates the queue, and posts all that buffers() has.
