@@ -12,6 +12,7 @@
 #include "info/addressing.hpp"
 #include "info/match.hpp"
 #include "info/nic.hpp"
+#include "info/preference.hpp"
 #include "verbs/naming.hpp"
 
 namespace weft::info {
@@ -62,17 +63,18 @@ OwnedInfo make_entry(const Attributes& answer, const Route& route, uint32_t vers
   return entry;
 }
 
-/// Nearest to any CPU that the caller may run on, so that ranks which aren't bound all agree.
-void sort_by_distance(std::vector<verbs::Port>& ports) {
+/// Distances are to any CPU that the caller may run on, so that ranks which aren't bound all agree.
+void sort_by_preference(std::vector<verbs::Port>& ports) {
   if (ports.size() < 2) return;
   const cpu_set_t cpus = allowed_cpus();
-  std::vector<std::pair<int, verbs::Port>> measured;
-  for (verbs::Port& port : ports) {
+  std::vector<Merit> merits;
+  for (const verbs::Port& port : ports) {
     const int node = numa_node_of(port.context->device->ibdev_path);
-    measured.emplace_back(numa_distance(node, cpus), std::move(port));
+    merits.push_back({link_speed(port.attributes), numa_distance(node, cpus)});
   }
-  std::ranges::stable_sort(measured, {}, [](const auto& pair) { return pair.first; });
-  for (size_t i = 0; i < ports.size(); ++i) ports[i] = std::move(measured[i].second);
+  std::vector<verbs::Port> sorted;
+  for (const size_t index : order_of_preference(merits)) sorted.push_back(std::move(ports[index]));
+  ports = std::move(sorted);
 }
 
 std::vector<Route> routes_over(const std::vector<verbs::Port>& ports, const Addressing& addressing,
@@ -119,7 +121,7 @@ Result<OwnedInfo> get_info(uint32_t version, const char* node, const char* servi
   // Ports come before names, so that a machine without RDMA never waits for a name server.
   Result<std::vector<verbs::Port>> ports = verbs::usable_ports();
   if (!ports || ports->empty()) return no_data();
-  sort_by_distance(*ports);
+  sort_by_preference(*ports);
   const Result<Addressing> addressing = Addressing::from(node, service, flags, hints);
   if (!addressing) return no_data();
 
