@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the two tests of weft-info share.
+# What the tests of weft-info share.
 # shellcheck source=test/tap.sh
 source "$WEFT_SOURCE/test/tap.sh"
 info=$WEFT_BUILD/util/info/weft-info

@@ -100,8 +100,8 @@ void check_devices(const Result<std::vector<Port>>& ports, Findings& out) {
 }
 
 Finding judge_port(const Port& port, Severity severity) {
-  const bool is_roce = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  const string give_address = string(is_roce ? "" : "Load ib_ipoib. ") +
+  const bool is_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+  const string give_address = string(is_ethernet ? "" : "Load ib_ipoib. ") +
                               "Run `ip address add ADDRESS/PREFIX dev INTERFACE` as root; `rdma "
                               "link` names the interface, which must be up.";
   switch (obstacle_of(port)) {
@@ -109,12 +109,13 @@ Finding judge_port(const Port& port, Severity severity) {
       return {"transport", severity, port.name + " is not InfiniBand, RoCE or iWARP",
               "Use the adapter's own libfabric provider, such as efa or usnic."};
     case verbs::Obstacle::kDown:
-      return {"port_state", severity, port.name + " is not active: its state is " + state_of(port),
-              port.attributes.state != IBV_PORT_DOWN && !is_roce
-                  ? "The link is up, but no subnet manager has configured it. Start opensm on one "
-                    "host, or the switch's own."
-                  : "Check the cable and the switch. On RoCE, run `ip link set INTERFACE up` as "
-                    "root."};
+      return {
+          "port_state", severity, port.name + " is not active: its state is " + state_of(port),
+          port.attributes.state != IBV_PORT_DOWN && !is_ethernet
+              ? "The link is up, but no subnet manager has configured it. Start opensm on one "
+                "host, or the switch's own."
+              : "Check the cable and the switch. On Ethernet, run `ip link set INTERFACE up` as "
+                "root."};
     case verbs::Obstacle::kNoAddress:
       return {"address", severity, "no IP address leads to " + port.name, give_address};
     case verbs::Obstacle::kNone:

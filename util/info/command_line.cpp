@@ -17,6 +17,8 @@ std::expected<Options, int> parse_command_line(int count, char** arguments) {
   CLI::App app("Lists the RDMA ports, and checks that weft can run here.", "weft-info");
   app.set_version_flag("--version", "weft-info " PACKAGE_VERSION);
   app.add_flag("--json", options.json, "Print the same as JSON");
+  app.add_flag("--test", options.test,
+               "Run every kind of traffic, alone or with --listen and --connect");
   CLI::Option* listen = app.add_option("--listen", local, "Wait for one connection test")
                             ->type_name("[ADDRESS]")
                             ->expected(0, 1);

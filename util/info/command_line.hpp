@@ -11,6 +11,7 @@ namespace weft::tool {
 
 struct Options {
   bool json = false;
+  bool test = false;
   std::optional<std::string> listen;  ///< Empty for the first port's own address.
   std::optional<std::string> connect;
   std::string port = "18616";

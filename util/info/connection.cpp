@@ -5,13 +5,9 @@
 #include <rdma/fi_endpoint.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstring>
 #include <span>
 
-#include "base/resolve.hpp"
-#include "base/versions.hpp"
-#include "info/getinfo.hpp"
+#include "calls.hpp"
 
 namespace weft::tool {
 namespace {
@@ -20,60 +16,14 @@ using std::string;
 
 /// Many full packets, which a switch with too small an MTU drops.
 constexpr size_t kMessageSize = size_t{64} << 10;
-constexpr const char* kCheckNetwork =
-    "Check that ping reaches the peer from the port's interface, that weft-info passes there, and "
-    "on RoCE that UDP port 4791 is open.";
+/// The engine makes progress only in a call on the CQ, so a wait for an event makes one this often.
+constexpr int kProgressInterval = 10;
 
-struct Trouble {
-  string text;
-  string mend;
-};
-
-struct Close {
-  void operator()(auto* object) const { fi_close(&object->fid); }
-};
-template <typename T>
-using Handle = std::unique_ptr<T, Close>;
-
-void require(ssize_t status, const char* call) {
-  if (status >= 0) return;
-  throw Trouble{string(call) + " failed: " + fi_strerror(static_cast<int>(-status)),
-                status == -FI_EADDRINUSE ? "Choose another --port."
-                                         : "Run again with FI_LOG_LEVEL=info to see why."};
-}
-
-/// Runs a call whose last two arguments are the new object and a context.
-template <typename T, typename... Arguments>
-void open(Handle<T>& handle, const char* name, auto call, Arguments... arguments) {
-  T* object = nullptr;
-  require(call(arguments..., &object, nullptr), name);
-  handle.reset(object);
-}
-
-string name_of(const void* address) { return Address::from(address)->text().c_str(); }
-
-/// A port at the end of the host outranks --port.
-OwnedInfo find_endpoint(const string& host, const string& port, bool passive) {
-  const auto addresses = resolve_all(host.c_str(), nullptr, AF_UNSPEC, false, passive);
-  if (!addresses) {
-    throw Trouble{'"' + host + "\" can't be resolved",
-                  "Give a known name or an IP address. A port after it is at most 65535."};
-  }
-  const OwnedInfo hints(fi_allocinfo());
-  require(hints ? 0 : -FI_ENOMEM, "fi_allocinfo");
-  hints->caps = FI_MSG;
-  hints->ep_attr->type = FI_EP_MSG;
-  hints->domain_attr->mr_mode = FI_MR_LOCAL | kMrBasicBits;
-  hints->fabric_attr->prov_name = strdup("weft");
-  fi_info* found = nullptr;
-  if (fi_getinfo(FI_VERSION(1, 17), host.empty() ? nullptr : host.c_str(),
-                 addresses->front().port() != 0 ? nullptr : port.c_str(), passive ? FI_SOURCE : 0,
-                 hints.get(), &found) != 0) {
-    throw Trouble{
-        (passive ? "no RDMA port has the address " : "no RDMA port has a route to ") + host,
-        "Use an address that weft-info lists on the listening host."};
-  }
-  return OwnedInfo(found);
+/// The direct path where the port has it, and otherwise the engine.
+OwnedInfo message_hints() {
+  OwnedInfo hints = make_hints(FI_EP_MSG, FI_MSG);
+  hints->domain_attr->mr_mode |= FI_MR_LOCAL;
+  return hints;
 }
 
 class Side {
@@ -100,12 +50,9 @@ class Side {
     open(listener_, "fi_passive_ep", fi_passive_ep, fabric_.get(), &info);
     require(fi_pep_bind(listener_.get(), &events_->fid, 0), "fi_pep_bind");
     require(fi_listen(listener_.get()), "fi_listen");
-    sockaddr_in6 name = {};
-    size_t length = sizeof name;
-    require(fi_getname(&listener_->fid, &name, &length), "fi_getname");
-    fprintf(stderr, "weft-info: listening at %s\n", name_of(&name).c_str());
+    announce(listener_->fid);
 
-    const OwnedInfo request(await_event(FI_CONNREQ, -1));
+    const OwnedInfo request(await_event(FI_CONNREQ, kForever));
     open_endpoint(*request);
     require(fi_accept(endpoint_.get(), nullptr, 0), "fi_accept");
     await_event(FI_CONNECTED, timeout_);
@@ -149,10 +96,15 @@ class Side {
   }
 
   /// Returns the fi_info of a request.
-  fi_info* await_event(uint32_t expected, int timeout) {
+  fi_info* await_event(uint32_t expected, Milliseconds timeout) {
     uint32_t event = 0;
     fi_eq_cm_entry entry = {};
-    const ssize_t status = fi_eq_sread(events_.get(), &event, &entry, sizeof entry, timeout, 0);
+    ssize_t status = -FI_EAGAIN;
+    for (const Milliseconds start = now(); status == -FI_EAGAIN && now() - start < timeout;) {
+      if (completions_) fi_cq_read(completions_.get(), nullptr, 0);
+      status = fi_eq_sread(events_.get(), &event, &entry, sizeof entry,
+                           completions_ ? kProgressInterval : -1, 0);
+    }
     if (status == -FI_EAGAIN) throw Trouble{"the peer didn't answer in time", kCheckNetwork};
     if (status == -FI_EAVAIL) {
       fi_eq_err_entry error = {};
@@ -170,8 +122,6 @@ class Side {
   }
 
   void await_completions(int count) {
-    constexpr const char* kCheckMtu =
-        "Small packets pass, so check that both hosts and every switch allow the same MTU.";
     for (; count > 0; --count) {
       fi_cq_entry entry = {};
       const ssize_t status = fi_cq_sread(completions_.get(), &entry, 1, nullptr, timeout_);
@@ -204,8 +154,7 @@ class Side {
 Finding test_connection(const Options& options) {
   try {
     const bool passive = options.listen.has_value();
-    const OwnedInfo info =
-        find_endpoint(passive ? *options.listen : *options.connect, options.port, passive);
+    const OwnedInfo info = find_endpoint(options, *message_hints());
     Side side(*info, options.timeout);
     const string peer = passive ? side.answer(*info) : side.call(*info);
     return {"connection", Severity::kOk,

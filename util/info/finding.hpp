@@ -10,7 +10,7 @@ namespace weft::tool {
 enum class Severity : uint8_t {
   kOk,
   kWarning,  ///< weft runs, but slower, or not on every port.
-  kError,    ///< weft can't run, or the connection test failed.
+  kError,    ///< weft can't run, or a test failed.
 };
 
 struct Finding {

@@ -34,7 +34,8 @@ Value vlan_of(const std::string& interface) {
   return any && ioctl(any->get(), SIOCGIFVLAN, &query) == 0 ? Value(query.u.VID) : Value();
 }
 
-const char* type_of(const ibv_gid_entry& entry) {
+const char* type_of(const verbs::Port& port, const ibv_gid_entry& entry) {
+  if (port.context->device->transport_type == IBV_TRANSPORT_IWARP) return "iWARP";
   if (entry.gid_type == IBV_GID_TYPE_IB) return "InfiniBand";
   return entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? "RoCE v1" : "RoCE v2";
 }
@@ -51,7 +52,7 @@ Value gids_of(const verbs::Port& port) {
         has_interface ? first_line(std::string("/sys/class/net/") + name + "/address") : "";
     gids.push_back(Value::record({{"gid", address_text(AF_INET6, entry.gid.raw)},
                                   {"index", index},
-                                  {"type", type_of(entry)},
+                                  {"type", type_of(port, entry)},
                                   {"interface", if_known(name)},
                                   {"mac", if_known(mac)},
                                   {"vlan", has_interface ? vlan_of(name) : Value()}}));
@@ -82,6 +83,13 @@ Value addresses_of(const verbs::Port& port) {
   return Value::list(std::move(addresses));
 }
 
+Value transport_of(const verbs::Port& port) {
+  const ibv_transport_type type = port.context->device->transport_type;
+  if (type == IBV_TRANSPORT_IWARP) return "iWARP";
+  if (type != IBV_TRANSPORT_IB) return {};
+  return port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET ? "RoCE" : "InfiniBand";
+}
+
 }  // namespace
 
 const char* state_of(const verbs::Port& port) {
@@ -92,7 +100,8 @@ const char* state_of(const verbs::Port& port) {
 
 Value inventory_of(const verbs::Port& port) {
   const ibv_device_attr& device = port.device;
-  const int numa_node = numa_node_of(port.context->device->ibdev_path);
+  const std::string directory = port.context->device->ibdev_path;
+  const int numa_node = numa_node_of(directory);
   const size_t megabits = info::link_speed(port.attributes) / 1'000'000;
   const bool has_lid = port.attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
   const bool is_usable = obstacle_of(port) == verbs::Obstacle::kNone;
@@ -100,8 +109,12 @@ Value inventory_of(const verbs::Port& port) {
       {"name", port.name},
       {"device", port.context->device->name},
       {"port", port.number},
+      {"driver", if_known(link_name(directory + "/device/driver"))},
+      {"vendor_id", Text::format("0x%04x", device.vendor_id).c_str()},
+      {"device_id", Text::format("0x%04x", device.vendor_part_id).c_str()},
       {"firmware", if_known(device.fw_ver)},
       {"state", state_of(port)},
+      {"transport", transport_of(port)},
       {"link_layer", info::link_layer(port.attributes)},
       {"mtu", datagram::message_limit(port)},
       {"speed_mbit", megabits != 0 ? Value(megabits) : Value()},

@@ -1,11 +1,16 @@
 bin_PROGRAMS += util/info/weft-info
 util_info_weft_info_SOURCES = \
+  util/info/calls.cpp util/info/calls.hpp \
   util/info/checks.cpp util/info/checks.hpp \
   util/info/command_line.cpp util/info/command_line.hpp \
   util/info/connection.cpp util/info/connection.hpp \
+  util/info/dialogue.cpp util/info/dialogue.hpp \
   util/info/finding.hpp \
+  util/info/host.cpp util/info/host.hpp \
   util/info/inventory.cpp util/info/inventory.hpp \
   util/info/main.cpp \
+  util/info/station.cpp util/info/station.hpp \
+  util/info/traffic_test.cpp util/info/traffic_test.hpp \
   util/info/value.cpp util/info/value.hpp
 util_info_weft_info_CPPFLAGS = $(AM_CPPFLAGS) -DWEFT_PLUGIN_DIRECTORY='"$(providerdir)"'
 util_info_weft_info_LDADD = prov/libweft.la

@@ -1,4 +1,4 @@
-// weft-info: the ports, the checks and the connection test, as an outline or as JSON.
+// weft-info: the ports, the checks and the tests, as an outline or as JSON.
 #include <rdma/fabric.h>
 
 #include <algorithm>
@@ -9,7 +9,9 @@
 #include "checks.hpp"
 #include "command_line.hpp"
 #include "connection.hpp"
+#include "host.hpp"
 #include "inventory.hpp"
+#include "traffic_test.hpp"
 
 namespace weft::tool {
 namespace {
@@ -23,7 +25,15 @@ bool has_error(const Findings& findings) {
   return std::ranges::count(findings, Severity::kError, &Finding::severity) != 0;
 }
 
-std::string as_json(std::vector<Value> ports, const Findings& findings) {
+struct Report {
+  std::optional<Value> host;
+  std::vector<Value> ports;
+  Findings findings;
+  std::optional<Value> statistics;
+};
+
+std::string as_json(const Report& report) {
+  const Findings& findings = report.findings;
   std::vector<Value> checks;
   for (const Finding& finding : findings) {
     checks.push_back(Value::record({{"check", finding.check},
@@ -31,17 +41,21 @@ std::string as_json(std::vector<Value> ports, const Findings& findings) {
                                     {"text", finding.text},
                                     {"mend", finding.mend.empty() ? Value() : finding.mend}}));
   }
-  const Value report = Value::record({{"version", PACKAGE_VERSION},
-                                      {"ok", !has_error(findings)},
-                                      {"ports", Value::list(std::move(ports))},
-                                      {"checks", Value::list(std::move(checks))}});
-  return report.json() + '\n';
+  const Value whole = Value::record({{"version", PACKAGE_VERSION},
+                                     {"ok", !has_error(findings)},
+                                     {"host", report.host.value_or(Value())},
+                                     {"ports", Value::list(report.ports)},
+                                     {"statistics", report.statistics.value_or(Value())},
+                                     {"checks", Value::list(std::move(checks))}});
+  return whole.json() + '\n';
 }
 
-std::string as_text(const std::vector<Value>& ports, const Findings& findings) {
+std::string as_text(const Report& report) {
   std::string text;
-  for (const Value& port : ports) text += port.outline() + '\n';
-  for (const Finding& finding : findings) {
+  if (report.host) text += report.host->outline() + '\n';
+  for (const Value& port : report.ports) text += port.outline() + '\n';
+  if (report.statistics) text += report.statistics->outline() + '\n';
+  for (const Finding& finding : report.findings) {
     text +=
         Text::format("%-9s", name_of(finding.severity)).c_str() + printable(finding.text) + '\n';
     if (!finding.mend.empty()) text += "  mend:  " + printable(finding.mend) + '\n';
@@ -56,16 +70,18 @@ int run(const Options& options) {
   Settings::define();
 
   const Result<std::vector<verbs::Port>> ports = verbs::all_ports();
-  std::vector<Value> inventory;
-  if (ports) std::ranges::transform(*ports, std::back_inserter(inventory), inventory_of);
-  Findings findings = check_setup(ports);
-  if ((options.listen || options.connect) && !has_error(findings)) {
+  Report report;
+  if (options.test) report.host = describe_host();
+  if (ports) std::ranges::transform(*ports, std::back_inserter(report.ports), inventory_of);
+  Findings& findings = report.findings = check_setup(ports);
+  if (options.test && !has_error(findings)) {
+    report.statistics = test_traffic(options, findings);
+  } else if ((options.listen || options.connect) && !has_error(findings)) {
     findings.push_back(test_connection(options));
   }
 
-  const std::string report =
-      options.json ? as_json(std::move(inventory), findings) : as_text(inventory, findings);
-  if (fputs(report.c_str(), stdout) == EOF || fflush(stdout) == EOF) {
+  const std::string text = options.json ? as_json(report) : as_text(report);
+  if (fputs(text.c_str(), stdout) == EOF || fflush(stdout) == EOF) {
     perror("weft-info: standard output");
     return 1;
   }
