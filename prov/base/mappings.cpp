@@ -98,7 +98,8 @@ size_t file_mapped_at(Range mapping) {
       Text::format("/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR, mapping.begin, mapping.end);
   char name[256];
   const ssize_t length = readlink(path.c_str(), name, sizeof name);
-  return length <= 0 ? 0 : std::hash<std::string_view>()(std::string_view(name, length)) | 1;
+  const std::string_view file(name, std::max<ssize_t>(length, 0));
+  return file.empty() || file == kAnonymousHugePages ? 0 : std::hash<std::string_view>()(file) | 1;
 }
 
 }  // namespace weft

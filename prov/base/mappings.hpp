@@ -25,8 +25,8 @@ enum class MapsAccess : bool {
 /// isn't. Nothing if there is a hole before that, or /proc can't be read.
 std::optional<Mapping> mappings_of(Range range, MapsAccess access = MapsAccess::kQuickest);
 
-/// A hash of the name of the file that is mapped at exactly `mapping`, or zero if none is. Shared
-/// and hugetlb memory always have a file. It takes a few microseconds on any kernel.
+/// A hash of the name of the file that is mapped at exactly `mapping`. Zero if none is, or if the
+/// mapping may be our own. It takes a few microseconds on any kernel.
 size_t file_mapped_at(Range mapping);
 
 }  // namespace weft

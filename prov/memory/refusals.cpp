@@ -7,7 +7,7 @@
 namespace weft::memory {
 namespace {
 
-/// Anonymous memory is refused where another library's userfaultfd has it, which may end.
+/// For shared huge pages, and for memory that another library's userfaultfd has.
 constexpr Milliseconds kRefusalLife = 1000;
 /// Linux's default limit on a process's mappings. Past it, most of ours must be out of date.
 constexpr size_t kRefusalLimit = 65530;

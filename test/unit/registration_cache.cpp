@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <vector>
 
 #include "base/pages.hpp"
@@ -233,6 +234,7 @@ TEST(memory_that_takes_the_place_of_a_file_is_cached_at_once) {
 TEST(private_huge_pages_are_cached_until_they_are_unmapped) {
   constexpr size_t kHuge = 2 * MIB;
   constexpr int kFlags = MAP_ANONYMOUS | MAP_HUGETLB | MAP_FIXED;
+  if (getenv("WEFT_GUEST") != nullptr) std::ofstream("/proc/sys/vm/nr_hugepages") << 4;
   auto& cache = open_cache();
   char* room = map_pages(2 * kHuge);
   char* pages = room + -reinterpret_cast<uintptr_t>(room) % kHuge;
@@ -241,7 +243,8 @@ TEST(private_huge_pages_are_cached_until_they_are_unmapped) {
       skip_because("needs two free huge pages of 2 MiB");
     for (const char* buffer : {pages, pages + kSize}) {
       assert_false(hits(cache, buffer));
-      assert_int_equal(hits(cache, buffer), sharing == MAP_PRIVATE);
+      if (sharing == MAP_SHARED) assert_false(hits(cache, buffer));
+      if (sharing == MAP_PRIVATE) AWAIT(hits(cache, buffer));
     }
   }
 }
