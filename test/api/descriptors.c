@@ -130,17 +130,14 @@ TEST(closing_a_region_unpins_all_that_was_sent_from_it_even_by_an_unfinished_sen
     const struct pair pair = open_rma_pair();
     struct region* target = shared_region(pair.b, kSize, FI_RECV);
     struct region* source = shared_region(pair.a, 2 * kSize, FI_SEND);
-    exchange(pair, kSingle, source, 0, target);
-    CLOSE(source->mr);
-    const uint64_t before = device_counters().registered_bytes;
-
-    source = shared_region(pair.a, 2 * kSize, FI_SEND);
     exchange(pair, kSingle, source, kSize, target);
     fill_pattern(source->bytes, kSize, 77);
     POST(fi_tsend(pair.a->ep, source->bytes, kSize, source->desc, pair.a->peer, 0, NULL));
-    AWAIT(statistics_of(pair.a).sent_rendezvous.messages == 3);
+    AWAIT(statistics_of(pair.a).sent_rendezvous.messages == 2);
+    const uint64_t before = device_counters().registered_bytes;
     CLOSE(source->mr);
-    assert_int_equal(device_counters().registered_bytes, before);
+    const size_t keys = i == 0 ? 1 : 2;
+    assert_int_equal(before - device_counters().registered_bytes, source->size + keys * kSize);
 
     post_receive(pair.b, kSingle, target);
     expect_completion(pair.b->rx_cq, NULL);
