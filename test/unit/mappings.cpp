@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "base/userfault.hpp"
+#include "memory/monitor.hpp"
 #include "memory_fixture.hpp"
 
 using weft::Mapping;
@@ -68,6 +69,32 @@ TEST(huge_pages_are_our_own_memory_only_if_they_are_private) {
       skip_because("needs huge pages of 2 MiB");
     assert_found(pages, 1, Mapping{Range::of(pages, kHuge), sharing == MAP_PRIVATE});
   }
+}
+
+TEST(private_huge_pages_are_watched_even_where_shared_ones_have_just_been) {
+  constexpr size_t kHuge = 2 * MIB;
+  constexpr int kFlags = MAP_ANONYMOUS | MAP_HUGETLB | MAP_NORESERVE | MAP_FIXED;
+  cached_pages(open_cache());
+  weft::memory::Monitor& monitor = *weft::memory::Monitor::shared();
+  char* room = map_pages(2 * kHuge);
+  char* pages = room + -reinterpret_cast<uintptr_t>(room) % kHuge;
+  if (mmap(pages, kHuge, PROT_READ, kFlags | MAP_SHARED, -1, 0) != pages)
+    skip_because("needs huge pages of 2 MiB");
+  const Range part = Range::of(pages + kSize, kSize);
+  assert_false(monitor.watch(part));
+  assert_ptr_equal(mmap(pages, kHuge, PROT_READ, kFlags | MAP_PRIVATE, -1, 0), pages);
+  if (!weft::Userfault::open().value().watch(Range::of(pages, kHuge)))
+    skip_because("needs a userfaultfd that watches huge pages");
+  AWAIT(monitor.watch(part));
+
+  weft::memory::Monitor::Position position = monitor.end();
+  assert_ok(munmap(pages, kHuge));
+  AWAIT(monitor.settle());
+  bool heard = false;
+  monitor.replay(position,
+                 [&](const auto& change) { heard = heard || change.range.contains(part); });
+  monitor.unwatch(part);
+  assert_true(heard);
 }
 
 TEST(a_mapping_of_a_file_is_looked_up_once) {
