@@ -5,6 +5,8 @@ GUEST_TESTS =
 CONDA_TESTS =
 LONG_TESTS =
 LONG_GUEST_TESTS =
+IWARP_TESTS =
+SIW_TESTS =
 
 include test/unit/local.mk
 include test/api/local.mk
@@ -28,6 +30,7 @@ export WEFT_SANITIZER = $(SANITIZER_FLAGS)
 # Each suite leaves its results in results/NAME, and fails if a case did. ./run sets NO_SUMMARY,
 # and sums up all suites itself.
 PROGRAM_TESTS = $(filter-out %.sh,$(TESTS))
+DEVICE_TESTS = $(filter test/api/% test/unit/protocol,$(PROGRAM_TESTS))
 TEST_RUNTIME = prov/libweft-fi.la util/softnic/libweft-softnic.la util/run/weft-run
 run_suite = $(srcdir)/test/suite $(1) results/$(@:check-%=%) $(2); \
   $(if $(NO_SUMMARY),true,$(srcdir)/test/summary results/$(@:check-%=%))
@@ -38,7 +41,7 @@ build-programs: $(TEST_RUNTIME) $(PROGRAM_TESTS)
 build-threaded: $(TEST_RUNTIME) $(THREADED_TESTS)
 
 .PHONY: check-softnic check-programs check-threaded check-verbs check-conda check-long \
-  check-long-verbs
+  check-long-verbs check-worst-clients check-siw
 check-softnic: build-tests
 	@$(call run_suite,softnic,$(TESTS))
 check-programs: build-programs
@@ -53,6 +56,14 @@ check-long: build-tests conda-clients
 	@export WEFT_TEST_TIMEOUT=7200; $(call run_suite,softnic,$(LONG_TESTS))
 check-long-verbs: build-tests conda-clients
 	@export WEFT_TEST_TIMEOUT=7200 WEFT_TEST_MEMORY=14336; $(call run_suite,verbs,$(LONG_GUEST_TESTS))
+
+check-profile-%: build-programs
+	@export WEFT_SOFTNIC_PROFILE=$*; $(call run_suite,softnic,$(DEVICE_TESTS))
+check-worst-clients: build-tests
+	@export WEFT_TEST_TIMEOUT=7200 WEFT_SOFTNIC_PROFILE=worst; $(call run_suite,softnic,$(IWARP_TESTS))
+check-siw: build-tests
+	@export WEFT_TEST_TIMEOUT=7200 WEFT_TEST_MEMORY=14336 WEFT_VM_DEVICE=siw; \
+	  $(call run_suite,guest,$(IWARP_TESTS) $(SIW_TESTS))
 
 clean-local: clean-mpi
 	rm -rf results

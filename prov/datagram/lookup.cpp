@@ -19,7 +19,7 @@ Result<> Lookup::start(const Address& peer) {
   }
   const auto lock = site_.thread().lock();
   id_ = WEFT_TRY(verbs::CmId::create(site_.thread(), this, RDMA_PS_UDP));
-  WEFT_TRY(id_.set_traffic_class(site_.traffic_class));
+  WEFT_TRY(id_.set_traffic_class(site_.domain.settings(), site_.traffic_class));
   return id_.resolve_address(site_.address.with_port(0), peer.in_zone_of(site_.address));
 }
 

@@ -129,8 +129,7 @@ void Connection::on_device_event(const verbs::DeviceEvent& event) {
       event.element == id().queue_pair() || event.element == mailbox_->queue().get();
   switch (event.type) {
     case IBV_EVENT_COMM_EST:
-      // Data has overtaken the handshake's last message, which may have been lost.
-      if (is_ours && state() == kAccepting) rdma_notify(id().get(), event.type);
+      if (is_ours) connection_.note_traffic();
       return;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:

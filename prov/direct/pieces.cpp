@@ -6,6 +6,7 @@ namespace weft::direct {
 
 Result<int> describe(const Transfer& transfer, Access access, Pieces& pieces) {
   int count = 0;
+  pieces.front() = {};  // irdma reads the first piece even of a request that has none.
   for (size_t i = 0; i < transfer.local.size(); ++i) {
     const auto [base, length] = transfer.local[i];
     if (length == 0) continue;  // To some devices a length of zero means 2 GiB.

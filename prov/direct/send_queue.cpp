@@ -105,8 +105,11 @@ Result<> SendQueue::post_marker() {
   if (ring_.is_empty() || awaits_marker_) return {};
   // It names the unused slot. The peer's device answers an empty write by itself, whatever the key.
   ring_.head->pending = {};
-  ibv_send_wr marker = {
-      .wr_id = id_of(*ring_.head), .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+  ibv_sge nothing = {};
+  ibv_send_wr marker = {.wr_id = id_of(*ring_.head),
+                        .sg_list = &nothing,
+                        .opcode = IBV_WR_RDMA_WRITE,
+                        .send_flags = IBV_SEND_SIGNALED};
   ibv_send_wr* refused = nullptr;
   WEFT_TRY(check_status(FI_WEFT_E_POST_SEND, ibv_post_send(queue_pair_, &marker, &refused)));
   awaits_marker_ = true;

@@ -156,7 +156,9 @@ Result<> PassiveEndpoint::listen() {
   if (state_ == State::kListening) return {};
   WEFT_TRY(check_idle());
   WEFT_TRY(ensure_bound());
-  if (info_->tx_attr != nullptr) WEFT_TRY(id_.set_traffic_class(info_->tx_attr->tclass));
+  const uint32_t traffic_class =
+      info_->tx_attr != nullptr ? info_->tx_attr->tclass : uint32_t{FI_TC_UNSPEC};
+  WEFT_TRY(id_.set_traffic_class(fabric_->settings(), traffic_class));
   // The kernel's backlog counts only what the event thread has yet to fetch.
   WEFT_TRY(id_.listen(SOMAXCONN));
   state_ = State::kListening;

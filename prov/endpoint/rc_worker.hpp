@@ -16,8 +16,8 @@ class RcWorker final : public protocol::Worker {
   };
 
   static Result<std::shared_ptr<RcWorker>> open(Domain& domain, Shape shape);
-  RcWorker(Domain& domain, bool is_directed, uint32_t receive_depth)
-      : Worker(domain, interface_, is_directed), interface_(domain, *this, receive_depth) {}
+  RcWorker(Domain& domain, bool is_directed, const rc::Geometry& geometry)
+      : Worker(domain, interface_, is_directed), interface_(domain, *this, geometry) {}
 
   void progress() noexcept override;
   bool arm() noexcept override { return interface_.arm(); }

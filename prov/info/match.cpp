@@ -210,6 +210,11 @@ std::optional<Attributes> match(Kind kind, const verbs::Port& port, const Reques
                   words(offer.ep.type, FI_TYPE_EP_TYPE));
     return {};
   }
+  if (port.is_iwarp() && (kind == Kind::kDirectMsg || kind == Kind::kDatagram)) {
+    // A bare queue pair can't wait for a receive there, or tell that a send has arrived.
+    judge.decline("the transport", "InfiniBand or RoCE", "iWARP");
+    return {};
+  }
   judge.within("caps", request.all_caps(), offer.possible_caps, FI_TYPE_CAPS);
   judge.accepts("mode", request.receive_mode(), offer.mode, FI_TYPE_MODE);
   judge_endpoint(judge, request.ep, offer);

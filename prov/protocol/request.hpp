@@ -244,6 +244,7 @@ class RmaRequest final : public Operation {
   void release_buffer() override;
 
   Iov remote;
+  bool is_flush_due = false;  ///< Of a write that completes only once it is in the target's memory.
 
  private:
   bool is_read() const { return (flags & FI_READ) != 0; }

@@ -32,6 +32,9 @@ Result<> EndpointContext::start_rma(const Transfer& transfer, fi_weft_traffic& t
   Peer& peer = *WEFT_TRY(peer_for(transfer));
   auto& request = begin<RmaRequest>(peer, transfer);
   request.remote.assign_remote(transfer.remote);
+  constexpr uint64_t kDeliveredWrite = FI_WRITE | FI_DELIVERY_COMPLETE;
+  request.is_flush_due =
+      (transfer.flags & kDeliveredWrite) == kDeliveredWrite && request.is_reported();
   const bool is_copied =
       (transfer.flags & FI_WRITE) != 0 &&
       ((transfer.flags & FI_INJECT) != 0 || transfer.length <= peer.lane().terms().inline_size);
@@ -70,16 +73,20 @@ bool RmaRequest::use_device() {
   const Delivery delivery = {.tracker = this,
                              .level = Level::kArrived,
                              .must_drain = must_drain,
-                             .is_awaited = is_reported() || local.has_keys};
+                             .is_awaited = !is_flush_due && (is_reported() || local.has_keys)};
   while (!has_moved_all()) {
     if (!(is_read() ? lane.get(local, remote, offset, delivery)
                     : lane.put(local, remote, offset, delivery)))
       return false;
     note_start();
   }
+  // The device acknowledges a write that it may not have placed yet.
+  if (is_flush_due && !lane.flush(*this)) return false;
+  is_flush_due = false;
   // CQ data follows in a frame, so that a write of several requests reports its whole length.
   return is_read() || (flags & FI_REMOTE_CQ_DATA) == 0 ||
-         lane.send({{wire::control(Type::kWritten), data, length}}, delivery);
+         lane.send({{wire::control(Type::kWritten), data, length}},
+                   {this, 0, Level::kArrived, must_drain, false, is_reported()});
 }
 
 bool RmaRequest::write_as_frames() {

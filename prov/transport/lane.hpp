@@ -150,7 +150,7 @@ class Lane : public Hook<Runnable>, Immovable {
   /// `local` of a get must last until it is complete.
   virtual bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
   virtual bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
-  /// Completes when all that was sent before it has arrived.
+  /// Completes when all that was sent before it has arrived, and its puts are in the peer's memory.
   virtual bool flush(Tracker& tracker) = 0;
   /// The last frame. The peer's lane then ends with FI_WEFT_E_PEER_CLOSED.
   virtual bool say_goodbye() = 0;

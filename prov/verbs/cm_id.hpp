@@ -4,10 +4,12 @@
 #include <rdma/rdma_cma.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
 #include "base/address.hpp"
 #include "base/error.hpp"
+#include "base/settings.hpp"
 
 namespace weft::verbs {
 
@@ -47,7 +49,7 @@ class CmHandler {
 class CmId {
  public:
   CmId() = default;
-  CmId(CmId&& other) noexcept : thread_(other.thread_), id_(std::exchange(other.id_, nullptr)) {}
+  CmId(CmId&& other) noexcept { *this = std::move(other); }
   CmId& operator=(CmId&& other) noexcept;
   ~CmId() { reset(); }
 
@@ -58,7 +60,7 @@ class CmId {
 
   explicit operator bool() const { return id_ != nullptr; }
   rdma_cm_id* get() const { return id_; }
-  ibv_qp* queue_pair() const { return id_->qp; }
+  ibv_qp* queue_pair() const { return held_ != nullptr ? held_ : id_->qp; }
   void set_handler(CmHandler* handler);
   Address local_address() const;
   Address peer_address() const;
@@ -68,15 +70,25 @@ class CmId {
   /// `source` may be empty.
   Result<> resolve_address(const Address& source, const Address& destination);
   Result<> resolve_route();
-  /// Takes an FI_TC_* value. Call it before resolve_route() or listen().
-  Result<> set_traffic_class(uint32_t traffic_class);
-  /// Refuses a domain of another device than the one that the address led to.
-  Result<> create_queue_pair(ibv_pd* domain, ibv_qp_init_attr& attributes);
+  /// In place of resolve_route(), on InfiniBand.
+  Result<> use_path(ibv_path_data path);
+  /// The route that has been resolved, in the form that use_path() takes.
+  std::optional<ibv_path_data> path() const;
+  /// Takes an FI_TC_* value, which FI_WEFT_TRAFFIC_CLASS outranks. Call it before resolve_route()
+  /// or listen().
+  Result<> set_traffic_class(const Settings& settings, uint32_t traffic_class);
+  /// Refuses a domain of another device than the one that the address led to, and a queue pair that
+  /// is smaller than `attributes` ask for.
+  Result<> create_queue_pair(ibv_pd* domain, ibv_qp_init_attr attributes);
 
   // A reliable connection, with the retry rules that docs/architecture.md explains.
-  Result<> connect(const Port& port, std::span<const std::byte> private_data);
+  /// With `holds_reply`, the peer's acceptance comes as CONNECT_RESPONSE, and the peer can't send
+  /// until establish(). That is not for iWARP.
+  Result<> connect(const Port& port, const Settings& settings,
+                   std::span<const std::byte> private_data, bool holds_reply);
+  Result<> establish();
   /// `request` is the CONNECT_REQUEST's `parameters.conn`.
-  Result<> accept(const Port& port, const rdma_conn_param& request,
+  Result<> accept(const Port& port, const Settings& settings, const rdma_conn_param& request,
                   std::span<const std::byte> private_data);
   /// Call it once the queue pair is connected: rdma_cm has a sender wait 655 ms after each
   /// receiver-not-ready.
@@ -90,9 +102,11 @@ class CmId {
 
   CmId(EventThread& thread, rdma_cm_id* id) : thread_(&thread), id_(id) {}
   static void dispatch(EventThread& thread, rdma_cm_event* raised);
+  void return_queue_pair();
 
   EventThread* thread_ = nullptr;
   rdma_cm_id* id_ = nullptr;
+  ibv_qp* held_ = nullptr;  // Taken from the id, so that librdmacm leaves the reply to us.
 };
 
 }  // namespace weft::verbs

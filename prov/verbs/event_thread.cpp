@@ -47,9 +47,9 @@ DeviceEvent copy_of(const ibv_async_event& event) {
   if (code == FI_WEFT_E_PORT_DOWN || code == FI_WEFT_E_PORT_CHANGED) {
     return {.type = event.event_type, .port = event.element.port_num};
   }
-  if (event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+  if (event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED || event.event_type == IBV_EVENT_COMM_EST) {
     const ibv_qp* queue_pair = event.element.qp;
-    return {event.event_type, 0, queue_pair, queue_pair->srq, queue_pair->qp_context};
+    return {event.event_type, 0, queue_pair, queue_pair->send_cq, queue_pair->qp_context};
   }
   return {.type = event.event_type, .element = event.element.qp};
 }
@@ -175,7 +175,7 @@ bool EventThread::dispatch_device_event() {
     } else {
       continue;
     }
-    if (event.type != IBV_EVENT_QP_LAST_WQE_REACHED) {
+    if (event.type != IBV_EVENT_QP_LAST_WQE_REACHED && event.type != IBV_EVENT_SRQ_LIMIT_REACHED) {
       WEFT_INFO("%s: %s", device->device->name, device_error(event.type).sentence().c_str());
     }
     for (DeviceWatch* watch : watches_) {

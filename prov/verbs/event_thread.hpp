@@ -56,8 +56,8 @@ struct DeviceEvent {
   int port = 0;  ///< Of a port's event.
   /// The ibv_qp, ibv_cq or ibv_srq of another event. Only for comparing: it may be gone.
   const void* element = nullptr;
-  // Of IBV_EVENT_QP_LAST_WQE_REACHED: the queue pair's.
-  const ibv_srq* shared_queue = nullptr;
+  // Of IBV_EVENT_QP_LAST_WQE_REACHED and IBV_EVENT_COMM_EST: the queue pair's.
+  const ibv_cq* queue = nullptr;
   void* context = nullptr;
 };
 

@@ -10,6 +10,7 @@
 #include <bit>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 #include "base/check.hpp"
@@ -20,6 +21,9 @@
 
 namespace weft::verbs {
 namespace {
+
+constexpr uint32_t kBroadcom = 0x14E4;
+constexpr uint32_t kSoftRoce = 0xFFFFFF;
 
 template <typename T, auto kRelease>
 using Releasing = std::unique_ptr<T, std::integral_constant<decltype(kRelease), kRelease>>;
@@ -48,15 +52,16 @@ Result<ibv_context*> own_context(ibv_context* librdmacms, const ForkGuard& guard
   return call_failed(FI_WEFT_E_OPEN_DEVICE, EMFILE);
 }
 
-uint32_t probe_inline(const Port& port) {
+/// Nothing if no queue pair can be made at present.
+std::optional<uint32_t> probe_inline(const Port& port) {
   constexpr uint32_t kMost = 256;  // Beyond this, copying into the request stops paying.
   constexpr uint32_t kStep = 16;
   const Owned<ibv_pd> domain(ibv_alloc_pd(port.context));
   const Owned<ibv_cq> queue(ibv_create_cq(port.context, 2, nullptr, nullptr, 0));
-  if (!domain || !queue) return 0;
+  if (!domain || !queue) return {};
   // Some devices share a request's room between pieces and bytes.
   const auto pieces = static_cast<uint32_t>(std::min<size_t>(port.device.max_sge, kIovLimit));
-  for (uint32_t bytes = kMost; bytes > 0; bytes -= kStep) {
+  for (uint32_t bytes = kMost; bytes <= kMost; bytes -= kStep) {
     ibv_qp_init_attr wanted = {.send_cq = queue.get(),
                                .recv_cq = queue.get(),
                                .cap = {.max_send_wr = 1,
@@ -65,9 +70,11 @@ uint32_t probe_inline(const Port& port) {
                                        .max_recv_sge = 1,
                                        .max_inline_data = bytes},
                                .qp_type = IBV_QPT_RC};
-    if (Owned<ibv_qp>(ibv_create_qp(domain.get(), &wanted))) return bytes;
+    // Some drivers refuse what is too much, and others grant less without a word.
+    if (Owned<ibv_qp>(ibv_create_qp(domain.get(), &wanted)))
+      return std::min(bytes, wanted.cap.max_inline_data);
   }
-  return 0;
+  return {};
 }
 
 /// Each device is probed once: a queue pair is a firmware command, and MPI asks many times.
@@ -81,12 +88,12 @@ uint32_t inline_limit(const Port& port) {
   const std::lock_guard lock(mutex);
   for (Probed& entry : probed) {
     if (entry.context == port.context) return entry.bytes;
-    if (entry.bytes != 0) continue;
-    const uint32_t bytes = probe_inline(port);
-    if (bytes != 0) entry = {port.context, bytes};  // Zero may have been a passing shortage.
-    return bytes;
+    if (entry.context != nullptr) continue;
+    const std::optional<uint32_t> bytes = probe_inline(port);
+    if (bytes) entry = {port.context, *bytes};
+    return bytes.value_or(0);
   }
-  return probe_inline(port);
+  return probe_inline(port).value_or(0);
 }
 
 /// A device or port that can't be queried is logged and left out, so that the others still serve.
@@ -162,6 +169,15 @@ bool is_usable(const Port& port) {
 
 }  // namespace
 
+// On iWARP one link that found the shared queue empty would end. Broadcom's driver reports no
+// flushed receive of a shared queue, so each broken link could lose a buffer for good.
+bool Port::shares_receives() const {
+  return device.max_srq > 0 && !is_iwarp() && device.vendor_id != kBroadcom;
+}
+
+bool Port::blames_unsignalled() const { return device.vendor_id == kBroadcom; }
+bool Port::raises_last_wqe() const { return device.vendor_id != kSoftRoce; }
+
 Result<std::vector<Port>> all_ports() {
   const ForkGuard guard;  // For the locks here and in librdmacm, and for the ids that probe.
   int count = 0;
@@ -182,7 +198,8 @@ Result<std::vector<Port>> all_ports() {
 }
 
 Obstacle obstacle_of(const Port& port) {
-  if (port.context->device->transport_type != IBV_TRANSPORT_IB) return Obstacle::kTransport;
+  if (port.context->device->transport_type != IBV_TRANSPORT_IB && !port.is_iwarp())
+    return Obstacle::kTransport;
   if (port.attributes.state != IBV_PORT_ACTIVE) return Obstacle::kDown;
   return port.addresses.empty() ? Obstacle::kNoAddress : Obstacle::kNone;
 }
@@ -190,7 +207,7 @@ Obstacle obstacle_of(const Port& port) {
 const char* describe(Obstacle obstacle) {
   switch (obstacle) {
     case Obstacle::kTransport:
-      return "it is neither InfiniBand nor RoCE";
+      return "it is not InfiniBand, RoCE or iWARP";
     case Obstacle::kDown:
       return "the port is not active";
     case Obstacle::kNoAddress:

@@ -21,6 +21,13 @@ struct PortAddress {
 };
 
 struct Port {
+  bool is_iwarp() const { return context->device->transport_type == IBV_TRANSPORT_IWARP; }
+  /// Whether its queue pairs can take their receives from one queue.
+  bool shares_receives() const;
+  /// Its driver may report a request's failure on an earlier one that is unsignalled.
+  bool blames_unsignalled() const;
+  bool raises_last_wqe() const;
+
   /// The libfabric domain's name: the device's, with ":N" for a port other than the first.
   std::string name;
   /// Open for good. It is not librdmacm's: compare devices, not contexts.
@@ -28,7 +35,7 @@ struct Port {
   uint8_t number = 1;
   ibv_device_attr device = {};
   ibv_port_attr attributes = {};
-  /// The most inline bytes that a queue pair took, up to 256. Verbs has no query for it.
+  /// The most inline bytes that a queue pair was granted, up to 256. Verbs has no query for it.
   uint32_t max_inline = 0;
   /// Preferred first.
   std::vector<PortAddress> addresses;
@@ -42,7 +49,7 @@ enum class Obstacle : uint8_t { kNone, kTransport, kDown, kNoAddress };
 Obstacle obstacle_of(const Port& port);
 const char* describe(Obstacle obstacle);
 
-/// Every active InfiniBand or RoCE port that has an IP address.
+/// Every active InfiniBand, RoCE or iWARP port that has an IP address.
 Result<std::vector<Port>> usable_ports();
 
 std::string port_name(const ibv_context* context, uint8_t number);

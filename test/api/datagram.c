@@ -298,6 +298,7 @@ static void lose_the_device(struct process* parent) {
 }
 
 TEST(removing_the_device_ends_each_operation_once) {
+  require_datagrams();
   require_softnic();
   join_child(start_child(lose_the_device));
 }

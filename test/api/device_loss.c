@@ -92,7 +92,8 @@ static void lose_under_load(const struct fault* fault, struct process* parent) {
   struct accesses engine = start_accesses(OPTIONS(.caps = FI_RMA | FI_ATOMIC));
   struct accesses direct =
       start_accesses(OPTIONS(.type = FI_EP_MSG, .caps = FI_MSG | FI_RMA, .mr_mode = FI_MR_LOCAL));
-  assert_int_equal(direct.node->info->ep_attr->protocol, FI_PROTO_RDMA_CM_IB_RC);
+  assert_int_equal(direct.node->info->ep_attr->protocol,
+                   on_iwarp() ? FI_WEFT_PROTO_ENGINE : FI_PROTO_RDMA_CM_IB_RC);
   const struct pair pair = open_pair(OPTIONS());
   struct stream* a = open_stream(pair.a, SIZE_MAX);
   struct stream* b = open_stream(pair.b, SIZE_MAX);

@@ -144,6 +144,7 @@ static void lose_the_device(struct process* parent) {
 }
 
 TEST(removing_the_device_ends_each_operation_once_and_lets_readers_sleep) {
+  require_plain_connections();
   require_softnic();
   join_child(start_child(lose_the_device));
 }

@@ -19,6 +19,7 @@ static void assert_declined(const struct fi_info* hints, const char* reason) {
 }
 
 TEST(without_hints_a_port_lists_rdm_first_and_only_native_endpoints) {
+  require_plain_connections();
   const struct {
     enum fi_ep_type type;
     uint32_t protocol;
@@ -36,6 +37,16 @@ TEST(without_hints_a_port_lists_rdm_first_and_only_native_endpoints) {
     assert_int_equal(entry->ep_attr->protocol, expected[count++].protocol);
   }
   assert_int_equal(count, COUNT_OF(expected));
+}
+
+TEST(an_iwarp_port_lists_only_the_engine) {
+  if (!on_iwarp()) skip_because("the device is not iWARP");
+  const struct fi_info* first = answer(NULL);
+  assert_int_equal(first->ep_attr->type, FI_EP_RDM);
+  assert_int_equal(first->next->ep_attr->type, FI_EP_MSG);
+  for (const struct fi_info* entry = first; entry; entry = entry->next)
+    assert_int_equal(entry->ep_attr->protocol, FI_WEFT_PROTO_ENGINE);
+  assert_declined(hints_for(FI_EP_DGRAM, FI_MSG, 0), "DGRAM: declined the transport");
 }
 
 TEST(without_hints_rdm_has_nothing_costly) {
@@ -191,6 +202,7 @@ static struct fi_info* direct_hints(void) {
 }
 
 TEST(msg_is_direct_only_while_a_queue_pair_can_do_all_that_is_asked) {
+  require_plain_connections();
   assert_int_equal(answer(direct_hints())->ep_attr->protocol, FI_PROTO_RDMA_CM_IB_RC);
   struct fi_info* more[7];
   for (size_t i = 0; i < COUNT_OF(more); i++) more[i] = direct_hints();
@@ -207,6 +219,7 @@ TEST(msg_is_direct_only_while_a_queue_pair_can_do_all_that_is_asked) {
 }
 
 TEST(direct_msg_has_cq_data_only_with_its_mode_bit) {
+  require_plain_connections();
   struct fi_info* hints = direct_hints();
   assert_int_equal(answer(hints)->domain_attr->cq_data_size, 0);
   assert_int_equal(answer(hints)->mode, 0);
@@ -216,6 +229,7 @@ TEST(direct_msg_has_cq_data_only_with_its_mode_bit) {
 }
 
 TEST(a_datagram_is_as_long_as_the_mtu_and_needs_no_prefix) {
+  require_datagrams();
   const struct fi_info* info = answer(hints_for(FI_EP_DGRAM, FI_MSG | FI_MULTICAST, 0));
   assert_int_equal(info->ep_attr->max_msg_size, info->nic->link_attr->mtu);
   assert_int_equal(info->mode, 0);
@@ -230,7 +244,7 @@ TEST(an_old_application_is_answered_in_its_own_terms) {
   hints->domain_attr->mr_mode = LEGACY_BASIC;
   hints->mode = LEGACY_LOCAL_MR;
   assert_int_equal(answer(hints)->domain_attr->mr_mode, LEGACY_BASIC);
-  assert_int_equal(answer(hints)->mode, LEGACY_LOCAL_MR);
+  assert_int_equal(answer(hints)->mode, on_iwarp() ? 0 : LEGACY_LOCAL_MR);
   assert_declined(hints_for(FI_EP_RDM, FI_RMA, LEGACY_SCALABLE), "domain_attr->mr_mode");
 }
 

@@ -120,6 +120,7 @@ static void serve_datagrams(struct process* test) {
 }
 
 TEST(a_killed_datagram_servers_port_is_free) {
+  require_datagrams();
   struct process* server = start_child(serve_datagrams);
   struct name name;
   hear(server, name);

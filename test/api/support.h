@@ -3,6 +3,7 @@
 #pragma once
 
 #include "support/child.h"
+#include "support/device.h"
 #include "support/harness.h"
 #include "support/log.h"
 #include "support/memory.h"

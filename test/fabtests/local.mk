@@ -4,3 +4,4 @@ EXTRA_DIST += test/fabtests/declined test/fabtests/quick.sh test/fabtests/rest.s
   test/fabtests/run test/fabtests/ubertest.test
 
 export WEFT_FABTESTS ?= $(FABTESTS_PREFIX)
+IWARP_TESTS += test/fabtests/quick.sh

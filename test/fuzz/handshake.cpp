@@ -16,7 +16,7 @@ using weft::transport::kContextLimit;
 auto fields(const Hello& hello) {
   return std::tie(hello.role, hello.rma_by_message, hello.source_context, hello.target_context,
                   hello.port, hello.buffer_size, hello.incarnation, hello.peer_incarnation,
-                  hello.epoch, hello.negotiates);
+                  hello.epoch, hello.negotiates, hello.window, hello.flush_key);
 }
 
 auto fields(const Rejection& rejection) { return std::tie(rejection.refusal); }
@@ -53,7 +53,7 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     require(hello->source_context < kContextLimit, "the source context is in range");
   }
   if (const auto rejection = check(parse_rejection, input)) {
-    require(rejection->refusal <= Refusal::kNotNow, "the refusal is known");
+    require(rejection->refusal <= Refusal::kFull, "the refusal is known");
     require(static_cast<bool>(rejection->error()), "and is an error");
   }
   return 0;

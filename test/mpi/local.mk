@@ -16,3 +16,4 @@ conda-clients:
 	@for name in openmpi mpich; do $(srcdir)/test/mpi/build $$name || test $$? = 77 || exit; done
 clean-mpi:
 	rm -rf test/mpi/system test/mpi/openmpi test/mpi/mpich
+IWARP_TESTS += test/mpi/system.sh

@@ -23,11 +23,12 @@ BUDGETS = {
     "empty-read": 50,
 }
 
-# No kind of operation may cost more than it did in the first release.
+# No kind of operation may cost more than it did in the first release, apart from flow control.
+FLOW_CONTROL = 15
 BASKET_BUDGETS = {
-    "plain": 368,
+    "plain": 364 + FLOW_CONTROL,
     "thread-safe": 464,
-    "unmatched-by-tag": 769,
+    "unmatched-by-tag": 769 + FLOW_CONTROL,
     "send-8": 690,
     "send-256": 1675,
     "send-4096": 1675,
@@ -35,7 +36,7 @@ BASKET_BUDGETS = {
     "write": 1401,
     "read": 1424,
     "fetch-add": 4182,
-    "peers": 356,
+    "peers": 352 + FLOW_CONTROL,
 }
 
 # A timer that fires during a loop takes a few locks and system calls, but far fewer than this for
@@ -125,7 +126,7 @@ class Instructions(Counted):
 
 @unittest.skipIf(make_variable("SANITIZER_FLAGS").strip(), "a sanitizer hides the registrations")
 class Memory(unittest.TestCase):
-    def test_an_endpoint_pins_at_most_4_MiB_however_many_peers_it_has(self) -> None:
+    def test_an_endpoint_pins_at_most_4_MiB_while_its_peers_are_quiet(self) -> None:
         for peers in (1, 64):
             with self.subTest(peers=peers):
                 self.assertIn(loops.pinned_bytes(BUILD, "weft", peers), range(1, (4 << 20) + 1))

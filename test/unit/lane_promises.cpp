@@ -118,11 +118,14 @@ class RcRig final : public Rig {
 
  private:
   struct End final : transport::InterfaceUser, transport::LaneOwner {
-    static constexpr uint32_t kReceiveDepth = 8;
+    /// On iWARP, what the far end hasn't polled for must fit its window.
+    static uint32_t receive_depth(const Domain& domain) {
+      return domain.port().is_iwarp() ? 64 : 8;
+    }
 
     End(Domain& domain, const Address& address, Probe& its_probe)
         : probe(its_probe),
-          interface(domain, *this, kReceiveDepth),
+          interface(domain, *this, rc::Geometry(domain, receive_depth(domain), false)),
           listener(domain, 1, 0),
           factory(interface, listener, *this, statistics, {}) {
       assert_false(must(interface.pin_buffers()).has_value());

@@ -80,8 +80,8 @@ void a_rejection_has_its_bytes(void** /*state*/) {
   using enum Refusal;
   assert_bytes(PrivateData(Rejection{kApplication, three_letters()}).bytes(), "f757010003616263");
   int number = 0;
-  for (const Refusal reason :
-       {kApplication, kVersion, kMismatch, kNoSuchContext, kNoSuchSession, kCrossed, kNotNow}) {
+  for (const Refusal reason : {kApplication, kVersion, kMismatch, kNoSuchContext, kNoSuchSession,
+                               kCrossed, kNotNow, kFull}) {
     const std::string golden = "f757 01 0" + std::to_string(number++) + " 00";
     assert_bytes(PrivateData(Rejection{reason}).bytes(), golden);
     assert_true(parse_rejection(from_hexadecimal(golden)).value().refusal == reason);
@@ -100,7 +100,12 @@ void a_hello_is_checked_field_by_field(void** /*state*/) {
   assert_int_equal(refusal_of_hello_with(0, "03"), FI_WEFT_E_PROTOCOL_MISMATCH);
   assert_int_equal(refusal_of_hello_with(2, "02"), FI_WEFT_E_WIRE_VERSION);
   assert_int_equal(refusal_of_hello_with(3, "04"), FI_WEFT_E_MALFORMED);
-  assert_int_equal(refusal_of_hello_with(4, "feff"), FI_WEFT_OK);
+  assert_int_equal(refusal_of_hello_with(4, "faff"), FI_WEFT_OK);
+  assert_int_equal(refusal_of_hello_with(4, "0400 0100 00100000 000002"), FI_WEFT_E_MALFORMED);
+  assert_int_equal(refusal_of_hello_with(4, "0400 0100 00100000 000003"), FI_WEFT_OK);
+  assert_int_equal(refusal_of_hello_with(3, "03 0800 0100 00100000 000000 1c"), FI_WEFT_OK);
+  assert_int_equal(refusal_of_hello_with(3, "03 0800 0100 00100000 000000 1d"),
+                   FI_WEFT_E_MALFORMED);
   assert_int_equal(refusal_of_hello_with(6, "0000"), FI_WEFT_E_MALFORMED);
   assert_int_equal(refusal_of_hello_with(8, "ff0f0000"), FI_WEFT_E_MALFORMED);
   assert_int_equal(refusal_of_hello_with(12, "40"), FI_WEFT_E_MALFORMED);

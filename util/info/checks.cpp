@@ -15,7 +15,7 @@
 #include "info/getinfo.hpp"
 #include "inventory.hpp"
 #include "memory/monitor.hpp"
-#include "transport/rc/interface.hpp"
+#include "transport/rc/geometry.hpp"
 #include "verbs/naming.hpp"
 
 namespace weft::tool {
@@ -162,8 +162,8 @@ void check_ports(std::span<const Port> ports, const Settings& settings, Findings
 Finding judge_lock_limit(const Settings& settings) {
   const std::optional<size_t> limit = lock_limit();
   if (!limit) return {"lock_limit", kOk, "locked memory is unlimited"};
-  const size_t least = rc::Interface::pinned_for(settings, rc::Interface::kFewestReceives);
-  const size_t wanted = rc::Interface::pinned_for(settings, settings.receive_queue);
+  const size_t least = rc::Geometry::pinned_for(settings, rc::Geometry::kFewestReceives);
+  const size_t wanted = rc::Geometry::pinned_for(settings, settings.receive_queue);
   const string text = "locked memory is limited to " + std::to_string(*limit >> 10) + " KiB";
   const string mend =
       "Run `ulimit -l unlimited`. To allow that, put `* - memlock unlimited` in "

@@ -13,25 +13,30 @@ void Connection::adopt(verbs::CmId id, const rdma_conn_param* request) {
 
 Result<> Connection::dial(const Address& source, const Address& peer, uint32_t traffic_class) {
   if (!id_) id_ = WEFT_TRY(verbs::CmId::create(domain_.fabric().events(), this));
-  WEFT_TRY(id_.set_traffic_class(traffic_class));
+  WEFT_TRY(id_.set_traffic_class(domain_.settings(), traffic_class));
   WEFT_TRY(id_.resolve_address(source, peer));
   enter(State::kResolving);
   return {};
 }
 
-Result<> Connection::request(Bytes private_data) {
+Result<> Connection::request(Bytes private_data, bool holds_reply) {
   enter(State::kRequesting);
-  return id_.connect(domain_.port(), private_data);
+  return id_.connect(domain_.port(), domain_.settings(), private_data, holds_reply);
 }
 
 Result<> Connection::accept(Bytes private_data) {
   WEFT_TRY(
-      id_.accept(domain_.port(),
+      id_.accept(domain_.port(), domain_.settings(),
                  {.responder_resources = responder_resources_, .initiator_depth = initiator_depth_},
                  private_data));
   id_.shorten_not_ready_delay();
   enter(State::kAccepting);
   return {};
+}
+
+void Connection::note_traffic() {
+  // It fails, harmlessly, if that message has come meanwhile.
+  if (state() == State::kAccepting) rdma_notify(id_.get(), IBV_EVENT_COMM_EST);
 }
 
 void Connection::end() {
@@ -52,9 +57,15 @@ Result<> Connection::advance(const verbs::CmEvent& event) {
   if (before == State::kEnded) return fail(event.error());
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
-      return id_.resolve_route();
+      return owner_->on_address(*this);
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
       return owner_->on_route(*this);
+    case RDMA_CM_EVENT_CONNECT_RESPONSE:
+      WEFT_TRY(owner_->on_accepted(event.private_data));
+      WEFT_TRY(id_.establish());
+      enter(State::kEstablished);
+      owner_->on_established(event.private_data);
+      return {};
     case RDMA_CM_EVENT_ESTABLISHED:
       if (before == State::kEstablished) return {};
       if (before == State::kRequesting) {

@@ -27,6 +27,8 @@ class Connection final : verbs::CmHandler, Immovable {
 
   class Owner {
    public:
+    /// The peer's address is known, and the owner is to find the route.
+    virtual Result<> on_address(Connection& connection) { return connection.id().resolve_route(); }
     /// The route is known, and the owner is to call request().
     virtual Result<> on_route(Connection& connection) = 0;
     /// The peer has accepted our request. A failure comes back through on_failure().
@@ -50,8 +52,11 @@ class Connection final : verbs::CmHandler, Immovable {
   void adopt(verbs::CmId id, const rdma_conn_param* request = nullptr);
   /// `source` is empty if the id is bound already.
   Result<> dial(const Address& source, const Address& peer, uint32_t traffic_class);
-  Result<> request(Bytes private_data);
+  /// With `holds_reply`, the peer can't send before on_accepted() has returned.
+  Result<> request(Bytes private_data, bool holds_reply = false);
   Result<> accept(Bytes private_data);
+  /// Data has come. If it has overtaken the handshake's last message, that may have been lost.
+  void note_traffic();
   /// Fails the queue pair, which flushes it, and tells the peer.
   void end();
   /// The owner hears nothing more.

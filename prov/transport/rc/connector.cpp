@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <new>
 
+#include "base/check.hpp"
 #include "base/log.hpp"
 #include "base/random.hpp"
 #include "transport/rc/interface.hpp"
@@ -16,6 +17,16 @@ constexpr Milliseconds kFirstPause = 2;
 constexpr Milliseconds kLongestPause = 250;
 /// After losing a tie-break: the winner's request is on its way, and ends the pause.
 constexpr Milliseconds kCrossedPause = 50;
+/// An attempt that has had no answer for this long makes way for those that wait. It doubles, so
+/// that a peer which is only overrun gets its chance.
+constexpr Milliseconds kFirstTurn = 1000;
+constexpr uint8_t kMostDoublings = 3;
+constexpr uint8_t kMostStillborn = 4;
+
+/// From half of it to all of it, so that ranks which failed together don't retry together.
+Milliseconds jittered(Milliseconds time) {
+  return time - static_cast<Milliseconds>(random_number() % static_cast<uint64_t>(time / 2 + 1));
+}
 
 }  // namespace
 
@@ -36,6 +47,7 @@ Connector::~Connector() {
   const auto lock = factory_.interface().lock_control();
   SetHook::unlink();
   unlist<WithNews>(*this);
+  unlist<InLine>(*this);
 }
 
 void Connector::enter(State state, Milliseconds time_limit) {
@@ -47,13 +59,16 @@ Milliseconds Connector::peer_timeout() const {
   return factory_.interface().domain().settings().peer_timeout;
 }
 
+Budget& Connector::budget() const { return factory_.interface().budget(); }
+bool Connector::is_exempt() const { return factory_.options().observer != nullptr; }
+
 // ---- Calling
 
 void Connector::dial(Patience patience) {
   const auto lock = factory_.interface().lock_control();
   if (state_ != State::kIdle) return;
   patience_ = patience;
-  deadline_ = now() + peer_timeout();
+  attempts_ = 0;
   pause_ = kFirstPause;
   last_error_ = Error(FI_WEFT_E_UNREACHABLE);
   attempt();
@@ -65,22 +80,59 @@ void Connector::introduce() {
 }
 
 void Connector::attempt() {
-  enter(State::kDialing, deadline_ - now());
+  enter(State::kInLine);
+  Budget::Place place = is_exempt() ? budget().take()
+                        : turn_     ? std::move(turn_)
+                                    : budget().take_for_dialing(*this);
+  if (!place) return;
+  // The first wait in line is no fault of the peer's.
+  if (attempts_ == 0) deadline_ = now() + peer_timeout();
+  if (attempts_ <= kMostDoublings) ++attempts_;
+  time_attempt();
   const Address& own = factory_.address();
   const Result<> started = [&]() -> Result<> {
-    attempt_ = WEFT_TRY(make_link());
+    attempt_ = WEFT_TRY(make_link(std::move(place)));
     return attempt_->connection.dial(own.with_port(0), key_.peer.in_zone_of(own),
                                      factory_.listener().traffic_class());
   }();
   if (!started) on_attempt_failed(started.error());
 }
 
+void Connector::take_turn(Budget::Place place) {
+  turn_ = std::move(place);
+  timer_.start(0);
+}
+
+void Connector::time_attempt() {
+  // One that has waited in line past the deadline still gets a turn.
+  const Milliseconds left = deadline_ - now();
+  const Milliseconds turn = jittered(kFirstTurn << (attempts_ - 1));
+  enter(State::kDialing, std::min(turn, left > 0 ? left : std::min(peer_timeout(), kFirstTurn)));
+}
+
+void Connector::cancel_attempt() {
+  unlist<InLine>(*this);
+  turn_ = {};
+  attempt_.reset();
+}
+
+Result<> Connector::on_address(Connection& connection) {
+  return factory_.listener().paths().resolve(connection.id());
+}
+
 Result<> Connector::on_route(Connection& connection) {
+  needs_new_route_ = !factory_.listener().paths().keep(connection.id()) && !needs_new_route_;
+  if (needs_new_route_) return fail(FI_WEFT_E_ROUTE_UNRESOLVED);
   WEFT_TRY(create_queue_pair(connection.id(), *attempt_));
   ++epoch_;
   // A passive endpoint answers when its application does, which rdma_cm bounds by itself.
   if (is_introducing_) timer_.stop();
-  return connection.request(own_hello(is_introducing_ ? factory_.introduction() : Bytes()).bytes());
+  // A link's own receives are posted only once it is accepted, since nobody would be there to take
+  // the flushed ones of an attempt that fails. On iWARP the peer waits for us anyway.
+  const verbs::Port& port = factory_.interface().domain().port();
+  return connection.request(
+      own_hello(*attempt_, is_introducing_ ? factory_.introduction() : Bytes()).bytes(),
+      !port.shares_receives() && !port.is_iwarp());
 }
 
 Result<> Connector::on_accepted(Bytes private_data) {
@@ -89,17 +141,38 @@ Result<> Connector::on_accepted(Bytes private_data) {
     return fail(FI_WEFT_E_PROTOCOL_MISMATCH);
   if (!is_resumed_by(hello)) return fail(FI_WEFT_E_PEER_RESTARTED);
   learn(hello);
-  hand_over(std::move(attempt_));
-  return {};
+  WEFT_TRY(hand_over(std::move(attempt_), hello));
+  return let_peer_speak();
+}
+
+/// On iWARP the device of the end that accepted sends nothing until it has heard from ours.
+Result<> Connector::let_peer_speak() const {
+  if (!factory_.interface().domain().port().is_iwarp()) return {};
+  ibv_sge nothing = {};
+  ibv_send_wr empty_write = {.sg_list = &nothing, .opcode = IBV_WR_RDMA_WRITE};
+  ibv_send_wr* refused = nullptr;
+  return check_status(FI_WEFT_E_POST_SEND,
+                      ibv_post_send(live_->queue_pair(), &empty_write, &refused));
 }
 
 void Connector::on_failure(Connection& connection, Error error, Bytes private_data) {
-  if (live_ != nullptr && &connection == &live_->connection) return on_link_lost(error);
+  if (live_ != nullptr && &connection == &live_->connection) {
+    // Our own device has failed it, and would otherwise be asked again and again at once.
+    const bool is_stillborn = connection.state() == Connection::State::kRequesting;
+    if (is_stillborn && ++stillborn_links_ > kMostStillborn) return end(error);
+    return on_link_lost(error);
+  }
+  if (needs_new_route_) {
+    turn_ = std::move(attempt_->place);
+    attempt_.reset();
+    return attempt();
+  }
   // A listener that closes rejects the requests that it hasn't read, without a word.
   const bool is_wordless =
       std::ranges::all_of(private_data, [](std::byte byte) { return byte == std::byte{}; });
-  if (error.code() != FI_WEFT_E_REJECTED || is_wordless) return on_attempt_failed(error);
-  on_rejected(private_data);
+  if (error.code() == FI_WEFT_E_REJECTED && !is_wordless) return on_rejected(private_data);
+  if (error.code() != FI_WEFT_E_NO_LISTENER) factory_.listener().paths().forget(key_.peer);
+  on_attempt_failed(error);
 }
 
 void Connector::on_rejected(Bytes private_data) {
@@ -108,14 +181,16 @@ void Connector::on_rejected(Bytes private_data) {
   if (rejection->refusal == Refusal::kApplication)
     return end(rejection->error(), rejection->application_data);
   if (rejection->refusal == Refusal::kCrossed) pause_ = std::max(pause_, kCrossedPause);
+  // It makes room when it polls, and it may compute for as long as it likes.
+  if (rejection->refusal == Refusal::kFull) deadline_ = now() + peer_timeout();
   on_attempt_failed(rejection->error(), rejection->refusal >= Refusal::kCrossed);
 }
 
 void Connector::on_attempt_failed(Error error, bool peer_is_there) {
-  attempt_.reset();
+  cancel_attempt();
   last_error_ = error;
   if (is_introducing_ || (!peer_is_there && is_final(error))) return end(error);
-  enter(State::kPausing, std::min(pause_, deadline_ - now()));
+  enter(State::kPausing, std::min(jittered(pause_), deadline_ - now()));
   pause_ = std::min(pause_ * 2, kLongestPause);
 }
 
@@ -138,7 +213,12 @@ bool Connector::is_final(Error error) const {
 
 void Connector::on_timer() {
   if (state_ == State::kLinked) return on_link_lost(Error(FI_WEFT_E_PEER_TIMEOUT));
-  if (state_ == State::kPausing && now() < deadline_) return attempt();
+  if (state_ == State::kInLine || (state_ == State::kPausing && now() < deadline_))
+    return attempt();
+  if (state_ == State::kDialing && now() < deadline_)
+    return budget().has_waiters() && !is_exempt() ? on_attempt_failed(last_error_, true)
+                                                  : time_attempt();
+  factory_.listener().paths().forget(key_.peer);
   WEFT_WARN("%s wasn't reached within FI_WEFT_PEER_TIMEOUT: %s", key_.peer.text().c_str(),
             last_error_.sentence().c_str());
   end(Error(FI_WEFT_E_PEER_TIMEOUT));
@@ -161,10 +241,23 @@ bool Connector::outranks(const Hello& hello) const {
 void Connector::answer(verbs::CmId id, const rdma_conn_param& request, const Hello& hello) {
   if (outranks(hello)) return refuse_request(std::move(id), Refusal::kCrossed);
   const bool is_new = state_ == State::kIdle && epoch_ == 0;
-  if (accept(id, request, hello, {})) return;
+  if (attempt_ != nullptr) {
+    // The caller's link takes the place of our own attempt.
+    turn_ = std::move(attempt_->place);
+    attempt_.reset();
+  }
+  if (!turn_ && !is_exempt() && !budget().admits_caller()) {
+    if (live_ != nullptr) drop(*live_);
+    return refuse_request(std::move(id), refusal_when_full(hello));
+  }
+  const Result<> accepted = accept(id, request, hello, {});
+  if (accepted) return;
   if (id) refuse_request(std::move(id), Refusal::kNotNow);
   // The worker may have queued work on the lane by now, so we must call back.
-  if (is_new) dial();
+  if (is_new)
+    dial();
+  else if (state_ == State::kDialing || state_ == State::kInLine)
+    on_attempt_failed(accepted.error(), true);
 }
 
 Result<> Connector::accept_introduction(verbs::CmId id, const rdma_conn_param& request,
@@ -177,25 +270,28 @@ Result<> Connector::accept_introduction(verbs::CmId id, const rdma_conn_param& r
 
 Result<> Connector::accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
                            Bytes application_data) {
-  std::unique_ptr<Link> link = WEFT_TRY(make_link());
+  std::unique_ptr<Link> link = WEFT_TRY(make_link(turn_ ? std::move(turn_) : budget().take()));
   WEFT_TRY(create_queue_pair(id, *link));
   // The old link stops before the new one starts, so that their frames can't interleave.
   if (live_ != nullptr) drop(*live_);
-  attempt_.reset();
+  cancel_attempt();
   learn(hello);
   link->connection.adopt(std::move(id), &request);
-  hand_over(std::move(link));
 
-  const Result<> accepted = live_->connection.accept(own_hello(application_data).bytes());
+  Result<> accepted = hand_over(std::move(link), hello);
+  if (accepted) accepted = live_->connection.accept(own_hello(*live_, application_data).bytes());
   if (!accepted) drop(*live_);
   return accepted;
 }
 
 // ---- Either way
 
-Result<std::unique_ptr<Link>> Connector::make_link() {
-  std::unique_ptr<Link> link(new (std::nothrow) Link(factory_.interface().domain(), *this));
+Result<std::unique_ptr<Link>> Connector::make_link(Budget::Place place) {
+  Interface& interface = factory_.interface();
+  std::unique_ptr<Link> link(
+      new (std::nothrow) Link(interface.domain(), *this, std::move(place), interface.windows()));
   if (link == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
+  WEFT_TRY(link->window.open());
   return link;
 }
 
@@ -205,7 +301,7 @@ Result<> Connector::create_queue_pair(verbs::CmId& id, Link& link) const {
   return id.create_queue_pair(factory_.interface().domain().protection(), attributes);
 }
 
-PrivateData Connector::own_hello(Bytes application_data) const {
+PrivateData Connector::own_hello(const Link& link, Bytes application_data) const {
   return PrivateData(Hello{
       .role = is_introducing_ ? Role::kIntroduction : key_.peer_role,
       .rma_by_message = factory_.options().rma_by_message,
@@ -219,6 +315,8 @@ PrivateData Connector::own_hello(Bytes application_data) const {
       .epoch = epoch_,
       .application_data = application_data,
       .negotiates = true,
+      .window = static_cast<uint8_t>(link.window.announced()),
+      .flush_key = factory_.interface().flush_page().remote_key(),
   });
 }
 
@@ -226,7 +324,8 @@ void Connector::learn(const Hello& hello) {
   if (static_cast<int32_t>(hello.epoch - epoch_) > 0) epoch_ = hello.epoch;
   if (peer_incarnation_ != 0) return;
   peer_incarnation_ = hello.incarnation;
-  terms_ = {hello.buffer_size, hello.rma_by_message, hello.negotiates};
+  terms_ = {hello.buffer_size, hello.rma_by_message, hello.negotiates, hello.window != 0,
+            hello.flush_key};
   if (is_introducing_) {
     epoch_ = 1;
     key_.peer = key_.peer.with_port(hello.port);
@@ -234,12 +333,16 @@ void Connector::learn(const Hello& hello) {
   }
 }
 
-void Connector::hand_over(std::unique_ptr<Link> link) {
+/// The link is the lane's even if this fails.
+Result<> Connector::hand_over(std::unique_ptr<Link> link, const Hello& hello) {
   enter(State::kLinked, peer_timeout());  // For the handshake's last message.
   link->number = link->queue_pair()->qp_num;
+  link->peer_window = terms_.has_flow_control ? std::max(hello.window, kSmallestWindow) : 0;
+  link->place.enter(Budget::Place::Stage::kLinked);
   live_ = link.release();
   new_links_.push_back(*live_);
   factory_.interface().post_news(*this);
+  return live_->window.post();
 }
 
 Link* Connector::take_new_link() {
@@ -251,6 +354,7 @@ Link* Connector::take_new_link() {
 
 void Connector::on_established(Bytes private_data) {
   enter(State::kLinked);
+  stillborn_links_ = 0;
   factory_.interface().post_news(*this);
   if (!std::exchange(is_introducing_, false)) return;
   const Hello hello = parse_hello(private_data).value_or(Hello());
@@ -263,7 +367,7 @@ void Connector::on_link_lost(Error error) {
   drop(*live_);
   // A lane dials again once it has read all that the link brought, which may be a goodbye. But an
   // application may wait for FI_SHUTDOWN without making progress.
-  if (factory_.options().observer != nullptr) dial();
+  if (is_exempt()) dial();
 }
 
 void Connector::drop(Link& link) {
@@ -273,12 +377,13 @@ void Connector::drop(Link& link) {
   live_ = nullptr;
   link.connection.disown();
   link.connection.end();
+  link.place.enter(Budget::Place::Stage::kLeaving);
   factory_.interface().post_news(*this);
 }
 
 void Connector::close(Error reason) {
+  cancel_attempt();
   if (live_ != nullptr) drop(*live_);
-  attempt_.reset();
   enter(State::kEnded);
   const bool is_outage =
       factory_.interface().is_port_down() && reason.code() != FI_WEFT_E_PEER_CLOSED;

@@ -29,12 +29,18 @@ struct PeerTerms {
   uint32_t buffer_size = 0;
   bool rma_by_message = false;
   bool negotiates = false;
+  bool has_flow_control = false;
+  std::optional<uint32_t> flush_key;
 };
 
 struct WithNews;
 
 /// Used under the control mutex. dial(), drop() and the destructor take it themselves.
-class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner, Immovable {
+class Connector final : public SetHook,
+                        public Hook<WithNews>,
+                        public Hook<InLine>,
+                        Connection::Owner,
+                        Immovable {
  public:
   using Patience = transport::LaneFactory::Patience;
 
@@ -48,6 +54,8 @@ class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner
 
   /// Gets a link, unless there is one or one is on its way.
   void dial(Patience patience = Patience::kUntilTimeout);
+  /// Its wait in the budget's line is over.
+  void take_turn(Budget::Place place);
   /// fi_connect: asks the passive endpoint at key().peer for the first link.
   void introduce();
   /// fi_accept.
@@ -70,8 +78,9 @@ class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner
   Error ending() const { return ending_; }
 
  private:
-  enum class State : uint8_t { kIdle, kPausing, kDialing, kLinked, kEnded };
+  enum class State : uint8_t { kIdle, kPausing, kInLine, kDialing, kLinked, kEnded };
 
+  Result<> on_address(Connection& connection) override;
   Result<> on_route(Connection& connection) override;
   Result<> on_accepted(Bytes private_data) override;
   void on_established(Bytes private_data) override;
@@ -79,6 +88,8 @@ class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner
 
   void enter(State state, Milliseconds time_limit = kForever);
   void attempt();
+  void time_attempt();
+  void cancel_attempt();
   void on_rejected(Bytes private_data);
   void on_attempt_failed(Error error, bool peer_is_there = false);
   bool is_final(Error error) const;
@@ -86,14 +97,19 @@ class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner
   bool outranks(const Hello& hello) const;
   Result<> accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
                   Bytes application_data);
-  Result<std::unique_ptr<Link>> make_link();
+  Result<std::unique_ptr<Link>> make_link(Budget::Place place);
   Result<> create_queue_pair(verbs::CmId& id, Link& link) const;
-  PrivateData own_hello(Bytes application_data) const;
+  PrivateData own_hello(const Link& link, Bytes application_data) const;
   void learn(const Hello& hello);
-  void hand_over(std::unique_ptr<Link> link);
+  Result<> hand_over(std::unique_ptr<Link> link, const Hello& hello);
+  Result<> let_peer_speak() const;
   void on_link_lost(Error error);
   void close(Error reason);
   Milliseconds peer_timeout() const;
+  Budget& budget() const;
+  /// The link of a MSG endpoint is the application's, and neither waits for the budget nor is
+  /// parked.
+  bool is_exempt() const;
 
   LaneFactory& factory_;
   Lane& lane_;
@@ -103,6 +119,9 @@ class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner
   State state_ = State::kIdle;
   Patience patience_ = Patience::kUntilTimeout;
   bool is_introducing_ = false;  // The application has yet to see FI_CONNECTED.
+  bool needs_new_route_ = false;
+  uint8_t attempts_ = 0;  // Since dial(), up to a few.
+  uint8_t stillborn_links_ = 0;  // In a row: accepted by the peer, but never established.
   /// Grows with every attempt of either end, so that a late request can't displace a newer link.
   uint32_t epoch_ = 0;
   /// Names this end of this lane, so that a peer which restarts or gives up is told apart.
@@ -113,6 +132,7 @@ class Connector final : public SetHook, public Hook<WithNews>, Connection::Owner
   Error last_error_;
   Error ending_;
 
+  Budget::Place turn_;  // From take_turn() until the attempt.
   Link* live_ = nullptr;
   LinkList new_links_;
   std::unique_ptr<Link> attempt_;

@@ -17,6 +17,8 @@ using wire::take;
 constexpr std::array<uint8_t, 2> kMagic = {0xF7, 'W'};
 constexpr uint16_t kRmaByMessage = 1;
 constexpr uint16_t kNegotiates = 2;
+constexpr uint16_t kFlowControl = 4;
+constexpr uint16_t kFlushKey = 8;
 constexpr uint32_t kSmallestBuffer = 4096;
 
 /// Every version begins with the magic and its number.
@@ -33,7 +35,7 @@ struct WireHello {
   little_uint32_t buffer_size;
   uint8_t source_context;
   uint8_t target_context;
-  uint8_t reserved;
+  uint8_t window;
   uint8_t data_length;
   little_uint64_t incarnation;
 };
@@ -72,22 +74,26 @@ Result<Bytes> application_data(Bytes rest, size_t length) {
 }  // namespace
 
 PrivateData::PrivateData(const Hello& hello) {
+  const WireResumption resumption = {hello.peer_incarnation, hello.epoch};
+  const Bytes rest =
+      hello.role == Role::kIntroduction ? hello.application_data : bytes_of(resumption);
+  const little_uint32_t key = hello.flush_key.value_or(0);
+  const bool has_key = hello.flush_key && rest.size() + sizeof key <= kConnectionDataLimit;
   const WireHello wire = {
       .preamble = {.kind = std::to_underlying(hello.role)},
-      .features = static_cast<uint16_t>((hello.rma_by_message ? kRmaByMessage : 0) |
-                                        (hello.negotiates ? kNegotiates : 0)),
+      .features = static_cast<uint16_t>(
+          (hello.rma_by_message ? kRmaByMessage : 0) | (hello.negotiates ? kNegotiates : 0) |
+          (hello.window != 0 ? kFlowControl : 0) | (has_key ? kFlushKey : 0)),
       .port = hello.port,
       .buffer_size = hello.buffer_size,
       .source_context = hello.source_context,
       .target_context = hello.target_context,
-      .reserved = 0,
+      .window = hello.window,
       .data_length = static_cast<uint8_t>(hello.application_data.size()),
       .incarnation = hello.incarnation,
   };
-  const WireResumption resumption = {hello.peer_incarnation, hello.epoch};
-  size_ = concatenate(
-      bytes_, bytes_of(wire),
-      hello.role == Role::kIntroduction ? hello.application_data : bytes_of(resumption));
+  size_ = concatenate(bytes_, bytes_of(wire), rest);
+  if (has_key) size_ += concatenate(std::span(bytes_).subspan(size_), bytes_of(key), {});
 }
 
 PrivateData::PrivateData(const Rejection& rejection) {
@@ -107,7 +113,8 @@ Result<Hello> parse_hello(Bytes private_data) {
   WEFT_TRY(check_preamble(private_data, Role::kIntroduction));
   const auto wire = WEFT_TRY(take<WireHello>(private_data));
   if (wire.incarnation == 0 || wire.port == 0 || wire.buffer_size < kSmallestBuffer ||
-      wire.source_context >= kContextLimit) {
+      wire.source_context >= kContextLimit ||
+      ((wire.features & kFlowControl) != 0 && wire.window < kSmallestWindow)) {
     return fail(FI_WEFT_E_MALFORMED);
   }
   Hello hello = {
@@ -119,19 +126,26 @@ Result<Hello> parse_hello(Bytes private_data) {
       .buffer_size = wire.buffer_size,
       .incarnation = wire.incarnation,
       .negotiates = (wire.features & kNegotiates) != 0,
+      .window = (wire.features & kFlowControl) != 0 ? wire.window : uint8_t{0},
   };
   if (hello.role == Role::kIntroduction) {
     hello.application_data = WEFT_TRY(application_data(private_data, wire.data_length));
+    private_data = private_data.subspan(wire.data_length);
   } else {
     const auto resumption = WEFT_TRY(take<WireResumption>(private_data));
     hello.peer_incarnation = resumption.peer_incarnation;
     hello.epoch = resumption.epoch;
   }
+  if ((wire.features & kFlushKey) != 0) {
+    if (hello.application_data.size() + sizeof(uint32_t) > kConnectionDataLimit)
+      return fail(FI_WEFT_E_MALFORMED);
+    hello.flush_key = WEFT_TRY(take<little_uint32_t>(private_data));
+  }
   return hello;
 }
 
 Result<Rejection> parse_rejection(Bytes private_data) {
-  WEFT_TRY(check_preamble(private_data, Refusal::kNotNow));
+  WEFT_TRY(check_preamble(private_data, Refusal::kFull));
   const auto wire = WEFT_TRY(take<WireRejection>(private_data));
   const Bytes data = WEFT_TRY(application_data(private_data, wire.data_length));
   return Rejection{static_cast<Refusal>(wire.preamble.kind), data};

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "base/error.hpp"
@@ -13,6 +14,9 @@
 namespace weft::rc {
 
 inline constexpr uint8_t kWireVersion = 1;
+
+/// Two frames, and an acknowledgement that nothing else may take the place of.
+inline constexpr uint8_t kSmallestWindow = 3;
 
 using Bytes = std::span<const std::byte>;
 
@@ -44,6 +48,11 @@ struct Hello {
 
   /// The sender answers a request to withdraw an offer, and obeys a throttle that stops messages.
   bool negotiates = false;
+  /// The frames that the sender has room for on this link. Zero if it has no flow control, and so
+  /// doesn't park its links either.
+  uint8_t window = 0;
+  /// Grants a read of one byte at address zero. It is left out where there is no room for it.
+  std::optional<uint32_t> flush_key;
 };
 
 enum class Refusal : uint8_t {
@@ -55,6 +64,7 @@ enum class Refusal : uint8_t {
   kNoSuchSession,  ///< The caller would resume a session that this end doesn't have.
   kCrossed,        ///< This end has a request or a link that takes precedence. Wait for it.
   kNotNow,         ///< The context isn't enabled yet, or resources ran out. Try again.
+  kFull,           ///< This end has all the links that it may, and is making room. Try again.
 };
 
 struct Rejection {
@@ -88,5 +98,9 @@ Result<Rejection> parse_rejection(Bytes private_data);
 
 /// The answer to a request that parse_hello() failed on.
 Refusal refusal_for(Error error);
+/// Only a caller that has flow control knows Refusal::kFull.
+inline Refusal refusal_when_full(const Hello& hello) {
+  return hello.window != 0 ? Refusal::kFull : Refusal::kNotNow;
+}
 
 }  // namespace weft::rc

@@ -9,10 +9,6 @@
 namespace weft::rc {
 namespace {
 
-/// Room for the headers, so that a payload of the setting's size fits one buffer.
-constexpr size_t kFrameOverhead = 64;
-/// Of the hardware CQ, for the lanes to share. On a NIC each costs 64 pinned bytes.
-constexpr int kMostSlots = 4096;
 constexpr uint32_t kLongestSignalPeriod = 64;
 /// How often a lane that waits for its peer checks that the peer is still there.
 constexpr Milliseconds kTickPeriod = 250;
@@ -22,43 +18,24 @@ constexpr Milliseconds kLongestKeepalive = 60'000;
 /// idle links to about a thousand a second, however many there are.
 constexpr size_t kKeepaliveBatch = 256;
 
-size_t frame_size(const Settings& settings) { return settings.buffer_size + kFrameOverhead; }
-
-uint32_t at_most(size_t wanted, int limit) {
-  return static_cast<uint32_t>(std::min<size_t>(wanted, std::max(limit, 1)));
-}
-
-int slots_beside(const Domain& domain, uint32_t receive_depth) {
-  return std::min(kMostSlots, domain.port().device.max_cqe - static_cast<int>(receive_depth));
-}
-
-size_t send_buffers_for(size_t receive_depth) { return std::max<size_t>(receive_depth / 2, 2); }
+/// No device is better for longer requests, and some take their length as signed.
+constexpr uint64_t kLongestTransfer = uint64_t{1} << 30;
 
 }  // namespace
 
 // ---- Setting up
 
-uint32_t Interface::wanted_depth(const Domain& domain, bool single_peer) {
-  const ibv_device_attr& device = domain.port().device;
-  const size_t wanted = domain.settings().receive_queue / (single_peer ? 4 : 1);
-  return at_most(std::max<size_t>(wanted, kFewestReceives),
-                 std::min(device.max_srq_wr, device.max_cqe / 2));
-}
-
-size_t Interface::pinned_for(const Settings& settings, size_t receive_depth) {
-  return (receive_depth + send_buffers_for(receive_depth)) * frame_size(settings);
-}
-
-Interface::Interface(Domain& domain, transport::InterfaceUser& user, uint32_t receive_depth)
-    : send_pool_(domain, events_, frame_size(domain.settings()),
-                 slots_beside(domain, receive_depth), static_cast<int>(receive_depth)),
-      ring_(domain.protection(), frame_size(domain.settings())),
+Interface::Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry)
+    : send_pool_(domain, events_, geometry.frame_size, geometry.send_slots,
+                 geometry.receive_entries),
+      ring_(domain.protection(), geometry.frame_size, domain.port().shares_receives(),
+            geometry.receive_depth, geometry.receive_capacity),
+      windows_(ring_, geometry.receive_depth, domain.port().device.max_qp_wr),
+      budget_(*this, geometry.links),
       domain_(domain),
       user_(user),
-      receive_depth_(receive_depth),
-      // One more request is kept for the drain marker.
-      link_depth_(at_most(domain.settings().send_queue, domain.port().device.max_qp_wr - 1)),
-      largest_transfer_(domain.port().attributes.max_msg_sz),
+      geometry_(geometry),
+      largest_transfer_(std::min<uint64_t>(domain.port().attributes.max_msg_sz, kLongestTransfer)),
       cache_(domain.caches(), domain.protection()),
       tick_timer_(
           verbs::Timer::calling<&Interface::on_tick_timer>(domain.fabric().events(), *this)),
@@ -67,28 +44,28 @@ Interface::Interface(Domain& domain, transport::InterfaceUser& user, uint32_t re
       watch_(domain.fabric().events(), *this) {}
 
 Result<std::optional<uint32_t>> Interface::pin_buffers() {
-  Result<> pinned = ring_.buffers().grow(receive_depth_);
-  if (pinned) pinned = send_pool_.pin_buffers(send_buffers_for(receive_depth_));
+  Result<> pinned = ring_.pin_buffers();
+  if (pinned) pinned = send_pool_.pin_buffers(geometry_.send_buffers);
+  if (pinned) pinned = flush_page_.pin(domain_.protection(), domain_.port());
   if (pinned) return std::nullopt;
-  if (domain_.caches().trim()) return receive_depth_;
-  if (receive_depth_ <= kFewestReceives) {
+  const uint32_t tried = geometry_.receive_depth;
+  if (domain_.caches().trim()) return tried;
+  if (tried <= Geometry::kFewestReceives)
     return memory::registration_failed(pinned.error(),
-                                       pinned_for(domain_.settings(), receive_depth_));
-  }
-  const uint32_t depth = std::max(receive_depth_ / 2, kFewestReceives);
+                                       Geometry::pinned_for(domain_.settings(), tried));
+  const uint32_t depth = std::max(tried / 2, Geometry::kFewestReceives);
   WEFT_INFO("%s; trying with %u receive buffers", pinned.error().sentence().c_str(), depth);
   return depth;
 }
 
 Result<> Interface::open_queues() {
-  WEFT_TRY(
-      events_.open(domain_.port().context, receive_depth_ + slots_beside(domain_, receive_depth_)));
-  WEFT_TRY(ring_.start(domain_.protection()));
+  WEFT_TRY(events_.open(domain_.port().context, geometry_.receive_entries + geometry_.send_slots));
+  WEFT_TRY(ring_.start());
   return watch_.start(domain_.port().context);
 }
 
 uint32_t Interface::signal_period() const {
-  return std::clamp(link_depth_ / 2, 1U, kLongestSignalPeriod);
+  return std::clamp(link_depth() / 2, 1U, kLongestSignalPeriod);
 }
 
 ibv_qp_init_attr Interface::link_attributes() const {
@@ -96,8 +73,10 @@ ibv_qp_init_attr Interface::link_attributes() const {
       .send_cq = events_.queue().get(),
       .recv_cq = events_.queue().get(),
       .srq = ring_.queue(),
-      .cap = {.max_send_wr = link_depth_ + 1,
+      .cap = {.max_send_wr = geometry_.link_capacity,
+              .max_recv_wr = ring_.is_shared() ? 0 : windows_.most(),
               .max_send_sge = 1,
+              .max_recv_sge = ring_.is_shared() ? 0U : 1U,
               .max_inline_data = static_cast<uint32_t>(send_pool_.inline_limit())},
       .qp_type = IBV_QPT_RC,
   };
@@ -121,15 +100,20 @@ bool Interface::progress_with_chores() noexcept {
     }
     batch = {completions_.data(), static_cast<size_t>(count)};
   }
-  if (batch.empty() && links_.has_retired()) send_pool_.give_slots(links_.destroy_retired());
+  if (batch.empty()) {
+    if (links_.has_retired()) send_pool_.give_slots(links_.destroy_retired());
+    ++empty_polls_;
+    runnable_.splice(runnable_.end(), settling_);
+  }
   has_chores_ = true;
   (this->*take_)(batch.data(), batch.data() + batch.size());
+  if (is_short_of_links_ && !batch.empty()) make_room(2 * kBatch, false);
   if (tick_due_in_ != 0) {
     tick_due_in_ = batch.size() < kBatch ? 0 : tick_due_in_ - 1;
     if (tick_due_in_ == 0) tick();
   }
   // Retired links wait for an empty CQ, which only this function looks out for.
-  has_chores_ |= links_.has_due();
+  has_chores_ |= links_.has_due() || is_short_of_links_;
   return batch.empty();
 }
 
@@ -140,20 +124,26 @@ bool Interface::take_slowly(const ibv_wc& completion) noexcept {
     read_news();  // A frame can outrun the news of its link.
     link = links_.find(completion.qp_num);
   }
-  Lane* lane = link != nullptr ? link->lane : nullptr;
+  if (ReceiveRing::is_receive(completion)) return take_receive(completion, link);
+  if (link != nullptr && link->lane != nullptr) link->lane->on_sent(*link, completion);
+  is_reclaiming_ = is_reclaiming_ && !send_pool_.slots_are_abundant();
+  if (!starved_.empty()) wake_starved();
+  return true;
+}
 
-  if (!ReceiveRing::is_receive(completion)) {
-    if (lane != nullptr) lane->on_sent(*link, completion);
-    is_reclaiming_ = is_reclaiming_ && !send_pool_.slots_are_abundant();
-    if (!starved_.empty()) wake_starved();
-    return true;
-  }
-
+bool Interface::take_receive(const ibv_wc& completion, Link* link) noexcept {
   ReceiveRing::Slot& slot = ReceiveRing::slot_of(completion);
+  // A link that has been destroyed has given its own buffers back.
+  if (!ring_.is_shared() && (link == nullptr || slot.borrower != &link->window)) return true;
+  Lane* lane = link != nullptr ? link->lane : nullptr;
   if (lane != nullptr && completion.status != IBV_WC_SUCCESS) {
-    WEFT_INFO("a receive from %s failed: %s", lane->address().text().c_str(),
-              verbs::completion_error(completion).sentence().c_str());
+    if (completion.status != IBV_WC_WR_FLUSH_ERR) {
+      WEFT_INFO("a receive from %s failed: %s", lane->address().text().c_str(),
+                verbs::completion_error(completion).sentence().c_str());
+    }
+    if (!ring_.is_shared()) link->has_last_receive = true;
     lane->break_link(*link);
+    lane->wake();
   } else if (lane != nullptr) {
     try {
       // An RDMA write with immediate data has a length, but puts nothing in the buffer.
@@ -169,11 +159,12 @@ bool Interface::take_slowly(const ibv_wc& completion) noexcept {
 
 /// After the completions have been handed over, so that it adds nothing to their latency.
 void Interface::finish_batch() noexcept {
+  // Before any frame, whose count tells the peer that there is room.
+  if (ring_.needs_repost() && !failure_ && !ring_.repost()) has_chores_ = true;
   // Where there is more to send, the acknowledgement may ride on that.
   Lane* lane = std::exchange(to_acknowledge_, nullptr);
   if (lane != nullptr && (has_chores_ || !lane->try_acknowledge())) lane->acknowledge_later();
   if (has_chores_) run_lanes();
-  if (ring_.needs_repost() && !failure_ && !ring_.repost()) has_chores_ = true;
 }
 
 [[gnu::noinline]] void Interface::run_lanes() {
@@ -184,7 +175,8 @@ void Interface::finish_batch() noexcept {
   }
   has_deferred_ = false;
   send_pool_.close_short_path(false);
-  has_chores_ = !untaken_.empty() || failure_ || links_.is_crowded() || tick_due_in_ != 0;
+  has_chores_ = !untaken_.empty() || failure_ || links_.has_due() || tick_due_in_ != 0 ||
+                is_short_of_links_ || ring_.needs_repost() || !settling_.empty();
 }
 
 bool Interface::arm() noexcept {
@@ -192,7 +184,11 @@ bool Interface::arm() noexcept {
   // Frames that complete nothing shouldn't keep the caller awake, but a flood mustn't trap it here.
   constexpr int kMostBatches = 16;
   for (int batch = 0; batch < kMostBatches; ++batch) {
-    if (progress_with_chores()) return failure_ || !has_chores_;
+    if (!progress_with_chores()) continue;
+    // A shortage of links is looked at again after a completion, mail or a tick, which all wake it.
+    return failure_ || !has_chores_ ||
+           (is_short_of_links_ && runnable_.empty() && settling_.empty() && !links_.has_due() &&
+            !ring_.needs_repost());
   }
   return false;
 }
@@ -201,6 +197,8 @@ bool Interface::arm() noexcept {
 
 void Interface::add(Link& link) {
   links_.add(link);
+  link.window.join();
+  if (link.lane->may_park()) parkable_.push_back(link);
   if (!keeps_alive_) start_keepalive();
 }
 
@@ -213,6 +211,10 @@ void Interface::retire(Link& link) {
 void Interface::starve(Lane& lane) {
   if (!is_listed<transport::Runnable>(lane)) starved_.push_back(lane);
   want_tick();
+}
+
+void Interface::await_empty_queue(Lane& lane) {
+  if (!is_listed<transport::Runnable>(lane)) settling_.push_back(lane);
 }
 
 void Interface::defer(Lane& lane) {
@@ -251,6 +253,7 @@ void Interface::read_mail() {
     has_chores_ = true;
   }
   if ((mail & kKeepalive) != 0) probe_idle_links();
+  if ((mail & kShortage) != 0) make_room(2 * links_.size(), false);
 }
 
 void Interface::read_news() {
@@ -271,8 +274,12 @@ void Interface::on_device_event(const verbs::DeviceEvent& event) {
                        (event.type == IBV_EVENT_SRQ_ERR && event.element == ring_.queue());
   if (is_ours || event.type == IBV_EVENT_DEVICE_FATAL)
     return post_failure(verbs::device_error(event.type));
-  if (event.shared_queue == ring_.queue()) {
-    static_cast<Link*>(event.context)->has_last_receive = true;
+  if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED && event.element == ring_.queue())
+    return ring_.on_low();
+  if (event.queue == events_.queue().get()) {
+    Link& link = *static_cast<Link*>(event.context);
+    if (event.type == IBV_EVENT_COMM_EST) return link.connection.note_traffic();
+    link.has_last_receive = true;
     return events_.send_mail(kNews);
   }
   if (event.port != domain_.port().number) return;
@@ -305,22 +312,28 @@ void Interface::tick() {
     is_waiting |= lane.tick();
   }
   links_.age_retired();
+  if (is_short_of_links_) make_room(2 * links_.size(), true);
   send_pool_.note_stalled_buffers(stalled_buffers);
   wake_starved();
   run_lanes();
   if (is_waiting && !failure_) want_tick();
 }
 
+Milliseconds Interface::keepalive_period() const {
+  return std::min(domain_.settings().peer_timeout / 3, kLongestKeepalive);
+}
+
 void Interface::start_keepalive() {
   keeps_alive_ = true;
-  const Milliseconds period = std::min(domain_.settings().peer_timeout / 3, kLongestKeepalive);
   const size_t turns = std::max<size_t>(links_.bucket_count() / kKeepaliveBatch, 1);
-  keepalive_timer_.start(std::max(period / static_cast<Milliseconds>(turns), kTickPeriod));
+  keepalive_timer_.start(
+      std::max(keepalive_period() / static_cast<Milliseconds>(turns), kTickPeriod));
 }
 
 void Interface::probe_idle_links() {
   keeps_alive_ = false;
-  if (links_.empty() || failure_) return;
+  if ((links_.empty() && parked_.empty()) || failure_) return;
+  check_parked_peers();
   links_.visit_next(kKeepaliveBatch, [](const Link& link) {
     if (link.lane != nullptr) link.lane->keep_alive();
   });

@@ -1,10 +1,12 @@
-// What the RC lanes of one worker share on one port: a hardware CQ, a shared receive queue and the
-// buffers. Its progress takes a batch of completions, and then runs the lanes that they woke.
+// What the RC lanes of one worker share on one port: a hardware CQ, the buffers and a budget of
+// links. Its progress takes a batch of completions, and then runs the lanes that they woke.
 #pragma once
 
 #include <array>
 #include <mutex>
 
+#include "transport/rc/flush_page.hpp"
+#include "transport/rc/geometry.hpp"
 #include "transport/rc/lane.hpp"
 #include "transport/rc/receive_ring.hpp"
 #include "verbs/path_events.hpp"
@@ -13,14 +15,7 @@ namespace weft::rc {
 
 class Interface final : public transport::Interface, verbs::DeviceHandler {
  public:
-  static constexpr uint32_t kFewestReceives = 2;
-
-  /// The receive buffers to try first. An endpoint with a single peer needs fewer.
-  static uint32_t wanted_depth(const Domain& domain, bool single_peer);
-  /// The bytes that an interface pins for this many receive buffers, and its send buffers.
-  static size_t pinned_for(const Settings& settings, size_t receive_depth);
-
-  Interface(Domain& domain, transport::InterfaceUser& user, uint32_t receive_depth);
+  Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry);
   /// Pins the buffers. If that fails, the result is a smaller depth for another interface to try.
   Result<std::optional<uint32_t>> pin_buffers();
   /// Every lane's user will be a `User`.
@@ -49,17 +44,26 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   Domain& domain() const { return domain_; }
   SendPool& send_pool() { return send_pool_; }
   /// Requests on one link, and of how many one is signalled.
-  uint32_t link_depth() const { return link_depth_; }
+  uint32_t link_depth() const { return geometry_.link_depth; }
   uint32_t signal_period() const;
+  /// How long a peer may be silent before it is checked on.
+  Milliseconds keepalive_period() const;
   uint64_t largest_transfer() const { return largest_transfer_; }
   ibv_qp_init_attr link_attributes() const;
+  const FlushPage& flush_page() const { return flush_page_; }
+  Windows& windows() { return windows_; }
 
   void add(Lane& lane) { lanes_.push_back(lane); }
   void add(Link& link);
   /// Takes over a link that has drained.
   void retire(Link& link);
+  /// The lane has no link, and wants none.
+  void add_parked(Lane& lane) { parked_.push_back(lane); }
   /// Wakes the lane once others have given back slots or buffers, or at the next tick.
   void starve(Lane& lane);
+  /// From the lane's run(): wakes it once empty_polls() has changed.
+  void await_empty_queue(Lane& lane);
+  uint32_t empty_polls() const { return empty_polls_; }
   void defer(Lane& lane);
   /// Brings slots back from quiet links, once for each time that they run short.
   void reclaim_slots();
@@ -75,13 +79,15 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   std::unique_lock<std::recursive_mutex> lock_control() const;
   void post_news(Connector& connector);
   void post_failure(Error error);
+  void post_shortage() { events_.send_mail(kShortage); }
+  Budget& budget() { return budget_; }
   bool is_port_down() const { return is_port_down_; }
 
  private:
   static constexpr int kBatch = 16;
 
   /// The kinds of mail. Only news needs the control mutex to be read.
-  enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4 };
+  enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4, kShortage = 8 };
 
   Result<> open_queues();
   void read_news();
@@ -91,12 +97,17 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   template <typename User>
   [[gnu::always_inline]] bool try_take(const ibv_wc& completion);
   bool take_slowly(const ibv_wc& completion) noexcept;
+  bool take_receive(const ibv_wc& completion, Link* link) noexcept;
   void finish_batch() noexcept;
   void run_lanes() override;
   void wake_starved() {
     has_chores_ |= !starved_.empty();
     runnable_.splice(runnable_.end(), starved_);
   }
+
+  // parking.cpp
+  void make_room(size_t looks, bool by_force);
+  void check_parked_peers();
 
   void start_ticking() override;
   void on_tick_timer() { events_.send_mail(kTick); }
@@ -112,6 +123,9 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   SendPool send_pool_;
   ReceiveRing ring_;
   verbs::PathEvents events_;
+  Windows windows_;
+  Budget budget_;
+  FlushPage flush_page_;
   LinkTable links_;
   std::array<ibv_wc, kBatch> completions_ = {};
   std::span<const ibv_wc> untaken_;  // Completions that found no memory.
@@ -119,12 +133,16 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
 
   Domain& domain_;
   transport::InterfaceUser& user_;
-  uint32_t receive_depth_;
-  uint32_t link_depth_;
+  Geometry geometry_;
   uint64_t largest_transfer_;
   memory::RegistrationCache cache_;
   List<Lane, OfInterface> lanes_;
   List<transport::Lane, transport::Runnable> starved_;
+  List<transport::Lane, transport::Runnable> settling_;
+  uint32_t empty_polls_ = 0;
+  List<Link, Parkable> parkable_;
+  List<Lane, Parked> parked_;  // The longest first.
+  bool is_short_of_links_ = false;
   bool is_reclaiming_ = false;
   bool keeps_alive_ = false;
   // A tick judges the peers' silence, so it waits until what they have sent has been taken. This

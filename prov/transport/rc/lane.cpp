@@ -11,13 +11,6 @@ namespace weft::rc {
 using Kind = Packet::Kind;
 using wire::Type;
 
-namespace {
-
-/// Any header, and some payload.
-constexpr uint32_t kShortestFragment = 64;
-
-}  // namespace
-
 Lane::Lane(LaneFactory& factory, const PeerKey& key)
     : transport::Lane(factory.interface(), key.peer, key.peer_context,
                       key.peer_role == Role::kSelfCaller),
@@ -26,6 +19,13 @@ Lane::Lane(LaneFactory& factory, const PeerKey& key)
       pool_(factory.interface().send_pool()),
       depth_(factory.interface().link_depth()),
       connector_(factory, *this, key) {
+  const verbs::Port& port = factory.interface().domain().port();
+  if (port.is_iwarp()) {
+    signalling_ = Signalling::kOnlyReads;
+    signal_period_ = until_signal_ = depth_ + 1;  // It only counts, and never runs out.
+  } else if (port.blames_unsignalled()) {
+    signalling_ = Signalling::kEveryTransfer;
+  }
   terms_.inline_size = static_cast<uint32_t>(pool_.inline_limit());
   terms_.copy_size = static_cast<uint32_t>(pool_.buffers().buffer_size());
   terms_.largest_key = UINT32_MAX;
@@ -35,9 +35,10 @@ Interface& Lane::interface() const { return static_cast<Interface&>(interface_);
 
 void Lane::enter(State state) {
   state_ = state;
-  const bool has_link = state == State::kResuming || state == State::kReady;
+  const bool has_link = state >= State::kResuming && state <= State::kParking;
   queue_pair_ = has_link ? link_->queue_pair() : nullptr;
   if (state != State::kReady) close_short_path();
+  if (state != State::kParked) unlist<Parked>(*this);
   wake();
 }
 
@@ -67,56 +68,77 @@ void Lane::send_followed(Packet& packet, const void* payload, uint64_t flags) {
 void Lane::run() noexcept {
   if (state_ == State::kEnded) return user_->on_disposable();
   if (!draining_.empty()) mark_links();
-  if (queue_pair_ == nullptr) return;
+  if (queue_pair_ == nullptr) return run_parked();
+  if (state_ == State::kParking) [[unlikely]]
+    return continue_parking();
 
   is_blocked_ = false;
-  const bool inline_only =
-      pool_.is_out_of_buffers() && buffers_held_ == 0 && terms_.inline_size >= kShortestFragment;
-  terms_.fragment_size = inline_only ? terms_.inline_size : terms_.largest_frame;
-  const bool is_current = ((due_ & kResume) == 0 && replay_.empty()) || catch_up();
+  const bool small_only = pool_.is_out_of_buffers() && buffers_held_ == 0;
+  terms_.fragment_size = small_only ? Packet::kInlineCapacity : terms_.largest_frame;
+  const bool is_current =
+      ((due_ & kResume) == 0 && replay_.empty() && !suspect_.is_on_trial) || catch_up();
   const bool is_clear = is_current && state_ == State::kReady && user_->on_writable();
   if (due_ != 0) post_due();
   ring();
-  short_limit_ = is_clear && state_ == State::kReady ? depth_ : 0;
+  // A peer that asks for the link back gives us this last turn.
+  if (queue_pair_ != nullptr && link_->parking != Link::Parking::kNo) [[unlikely]]
+    return has_had_turn() ? enter(State::kParking) : close_short_path();
+  short_limit_ = is_clear && state_ == State::kReady && !is_iwarp() ? depth_ : 0;
+  short_credits_ = 0;
 }
 
 /// Posts what must come before anything new on a new link. False if some of it has to wait.
 bool Lane::catch_up() {
   if ((due_ & kResume) != 0) {
-    if (!post_notice(Type::kResume, received_ - link_->frames)) return false;
+    if (!post_own(Kind::kNotice, {wire::control(Type::kResume), received_ - link_->frames}))
+      return false;
     due_ &= ~kResume;
-    link_->short_lane = is_violated_ ? nullptr : this;
+    route_frames();
   }
-  while (state_ == State::kReady && !replay_.empty() && has_room()) {
+  while (state_ == State::kReady && !replay_.empty() && may_replay(*replay_.front())) {
     ++connector_.factory().statistics().replays;
     Packet& packet = replay_.pop();
-    stage(packet, packet.state.level == Level::kArrived);
+    stage(packet, packet.state.level == Level::kArrived || suspect_.is_on_trial);
   }
-  return replay_.empty();
+  return state_ == State::kReady && replay_.empty() && is_trial_over();
 }
 
 void Lane::post_due() {
-  // Any frame would have carried the acknowledgement.
-  if ((due_ & (kAck | kResume)) == kAck) post_notice(Type::kAck, 0);
-  if ((due_ & kProbe) == 0) return;
+  // Any other frame would have carried the count. None may pass those that are in doubt.
+  if ((due_ & (kAck | kCount | kWindow)) != 0 && (due_ & kResume) == 0) post_ack();
+  if ((due_ & kProbe) != 0) post_probe();
+}
+
+void Lane::post_probe() {
   if (posted_ == 0 || until_signal_ != signal_period_) {
     // A probe gives slots back, so it may go beyond the lane's share of them.
     if (pool_.chain_is_full()) ring();
-    if (queue_pair_ == nullptr || posted_ >= depth_) return;
-    Packet* probe = pool_.has_slot_for_probe() ? make_packet(Kind::kProbe, 0, false, {}) : nullptr;
+    if (queue_pair_ == nullptr || posted_ >= depth_ + (is_iwarp() ? 1 : 0)) return;
+    Packet* probe = !pool_.has_slot_for_probe() ? nullptr
+                    : is_iwarp()                ? make_flush({})
+                                                : make_packet(Kind::kProbe, 0, false, {});
     if (probe == nullptr) return wait_for_resources();
-    probe->rdma = {};
+    if (!is_iwarp()) probe->rdma = {};
     stage(*probe, true);
   }
   due_ &= ~kProbe;
 }
 
-bool Lane::post_notice(Type type, uint32_t data) {
-  const bool needs_buffer = sizeof(wire::Header) > terms_.inline_size;
-  Packet* packet =
-      has_room() ? make_packet(Kind::kNotice, sizeof(wire::Header), needs_buffer, {}) : nullptr;
+/// A peer that has named no byte gets an empty read.
+Packet* Lane::make_flush(Delivery delivery) {
+  const std::optional<uint32_t>& key = connector_.terms().flush_key;
+  Packet* packet = make_packet(Kind::kFlush, key ? 1 : 0, false, delivery);
+  if (packet == nullptr) return nullptr;
+  packet->rdma = {.local_key = interface().flush_page().local_key(),
+                  .remote_key = key.value_or(0),
+                  .serial = delivery.tracker != nullptr ? ++transfers_ : 0};
+  return packet;
+}
+
+bool Lane::post_own(Kind kind, wire::Header header) {
+  const bool needs_buffer = sizeof header > terms_.inline_size;
+  Packet* packet = has_room() ? make_packet(kind, sizeof header, needs_buffer, {}) : nullptr;
   if (packet == nullptr) return false;
-  const wire::Header header = {wire::control(type), data};
   std::memcpy(packet->bytes(), &header, sizeof header);
   stage(*packet, false);
   return true;
@@ -124,7 +146,8 @@ bool Lane::post_notice(Type type, uint32_t data) {
 
 [[gnu::flatten]] bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
   const size_t length = sizeof frame.header + frame.body.size() + frame.length;
-  Packet* packet = has_room()
+  Packet* packet = has_room() && (peer_lag() < short_window_ ||
+                                  has_credit(delivery.is_reply && frame.length == 0))
                        ? make_packet(Kind::kFrame, length, length > terms_.inline_size, delivery)
                        : nullptr;
   if (packet == nullptr) return false;
@@ -149,7 +172,8 @@ bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery d
                                      uint64_t& offset, Delivery delivery) {
   if (!has_room()) return false;
   const bool writes = kind == Kind::kWrite;
-  const bool inline_only = writes && terms_.fragment_size != terms_.largest_frame;
+  const bool inline_only =
+      writes && terms_.fragment_size != terms_.largest_frame && terms_.inline_size != 0;
   const Iov::Entry there = remote.from(offset);
   const Iov::Entry here =
       local.has_keys ? local.from(offset)
@@ -173,9 +197,10 @@ bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery d
 }
 
 bool Lane::flush(transport::Tracker& tracker) {
-  uint64_t offset = 0;
-  static const Iov kNothing = {};
-  return put(kNothing, kNothing, offset, {.tracker = &tracker, .level = Level::kArrived});
+  Packet* packet =
+      has_room() ? make_flush({.tracker = &tracker, .level = Level::kArrived}) : nullptr;
+  if (packet != nullptr) stage(*packet, true);
+  return packet != nullptr;
 }
 
 bool Lane::say_goodbye() {
@@ -207,8 +232,18 @@ bool Lane::has_room() {
 }
 
 Packet* Lane::make_packet(Kind kind, size_t length, bool needs_buffer, Delivery delivery) {
-  const bool lacks_buffer = needs_buffer && !pool_.has_buffer_for(buffers_held_);
-  Packet* packet = lacks_buffer ? nullptr : pool_.take_packet();
+  const bool is_small = kind <= Kind::kNotice && length <= Packet::kInlineCapacity;
+  Packet* packet = pool_.take_packet();
+  if (packet != nullptr && needs_buffer) {
+    packet->buffer = is_small                              ? pool_.take_small_buffer()
+                     : pool_.has_buffer_for(buffers_held_) ? pool_.buffers().take()
+                                                           : nullptr;
+    if (packet->buffer == nullptr) [[unlikely]] {
+      pool_.give(*std::exchange(packet, nullptr));
+    } else if (!is_small) {
+      ++buffers_held_;
+    }
+  }
   if (packet == nullptr) [[unlikely]] {
     wait_for_resources();
     return nullptr;
@@ -218,10 +253,6 @@ Packet* Lane::make_packet(Kind kind, size_t length, bool needs_buffer, Delivery 
   packet->report.flags = delivery.flags_if_lost;
   packet->tracker = delivery.tracker;
   if (delivery.tracker != nullptr) ++delivery.tracker->holds;
-  if (needs_buffer) {
-    packet->buffer = pool_.buffers().take();
-    ++buffers_held_;
-  }
   return packet;
 }
 
@@ -238,9 +269,12 @@ Packet* Lane::make_packet(Kind kind, size_t length, bool needs_buffer, Delivery 
 void Lane::stage(Packet& packet, bool signalled) {
   if (packet.is_send()) {
     auto& header = *reinterpret_cast<wire::Header*>(packet.bytes());
+    const Type type = wire::type_of(header.control);
+    if (type == Type::kAck && window_ != 0) stamp_ack(header);
     header.control = (header.control & UINT8_MAX) | received_ << wire::kAckShift;
     packet.state.must_drain |= (due_ & (is_closing_ ? kAckMustDrain : kAck)) != 0;
-    due_ &= ~(kAck | kAckMustDrain);
+    due_ &= ~(kAck | kAckMustDrain | kCount);
+    tally_ = {fresh_tally_.until_count, wire::is_counted(type) ? 0 : tally_.acks};
   }
   if (packet.state.kind == Kind::kFrame) packet.sequence = ++sent_;
   if (packet.state.level == Level::kCounted) await_count(packet);
@@ -248,11 +282,23 @@ void Lane::stage(Packet& packet, bool signalled) {
     first_at_posted_level_ = &packet;
 
   signalled = signalled || packet.buffer != nullptr || packet.state.kind == Kind::kProbe ||
-              pool_.slots_are_scarce() || --until_signal_ == 0;
+              pool_.slots_are_scarce();
+  if (signalling_ != Signalling::kAsWanted) [[unlikely]]
+    signalled = must_signal(packet, signalled);
+  signalled = signalled || --until_signal_ == 0;
   if (signalled) until_signal_ = signal_period_;
   log_.push(packet);
   ++posted_;
   pool_.chain(packet, signalled);
+}
+
+[[gnu::noinline]] bool Lane::must_signal(const Packet& packet, bool is_wanted) {
+  if (signalling_ == Signalling::kEveryTransfer) return is_wanted || packet.is_transfer();
+  if (packet.state.kind == Kind::kRead || packet.state.kind == Kind::kFlush) return true;
+  // A flush at the end of this run is signalled in its place.
+  const uint32_t unsignalled = signal_period_ - until_signal_ + 1;
+  if (is_wanted || unsignalled >= interface().signal_period()) due_ |= kProbe;
+  return false;
 }
 
 void Lane::await_count(Packet& packet) {
@@ -272,13 +318,6 @@ void Lane::await_count(Packet& packet) {
   }
 }
 
-[[gnu::cold]] void Lane::on_post_failed(int status) {
-  (void)check_status(FI_WEFT_E_POST_SEND, status);
-  // The log now holds packets that will never be flushed, so the flush proves nothing.
-  link_->vouches = false;
-  break_link(*link_);
-}
-
 // ---- Completing
 
 void Lane::on_sent(Link& link, const ibv_wc& completion) {
@@ -288,6 +327,7 @@ void Lane::on_sent(Link& link, const ibv_wc& completion) {
   // The lag of a peer that says nothing must not wrap round to zero.
   if (peer_lag() > kCountMask / 2) heard_ += (kCountMask / 4) << wire::kAckShift;
   if (repeats_.place == 0) repeats_.count = 0;
+  link.is_proven = true;
   if (is_blocked_ || due_ != 0) wake();
 }
 
@@ -345,7 +385,9 @@ void Lane::lose(Packet& packet, Error error) {
 }
 
 void Lane::release_buffer(Packet& packet) {
-  pool_.buffers().give(*std::exchange(packet.buffer, nullptr));
+  memory::Buffer& buffer = *std::exchange(packet.buffer, nullptr);
+  if (packet.is_small_send()) return pool_.give_small_buffer(buffer);
+  pool_.buffers().give(buffer);
   --buffers_held_;
   has_advanced_ = true;
 }
@@ -367,6 +409,7 @@ Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
   const auto& header = *reinterpret_cast<const wire::Header*>(bytes.data());
   const uint32_t control = header.control;
   const Type type = wire::type_of(control);
+  const uint32_t heard_before = heard_;
   hear(control);
   if (type < Type::kGoodbye) {
     WEFT_TRY(user_->on_frame(bytes));
@@ -376,16 +419,20 @@ Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
     final_count_ = header.data;
     if (ending_) ending_ = Error(FI_WEFT_E_PEER_CLOSED);
     end(Error(FI_WEFT_E_PEER_CLOSED));
+  } else if (type == Type::kResume && (control & wire::kLast) != 0 && window_ != 0) {
+    on_asked_to_park(link);
   } else if (type == Type::kResume) {
     link.peer_count = header.data;
+    link.awaits_resume = false;
     try_to_resume();
   }
-  if (wire::is_counted(type)) {
+  if (wire::is_counted(type) || (type == Type::kAck && window_ != 0)) {
     ++received_;
     ++link.frames;
   }
   if ((control & wire::kWantsAck) != 0) make_due(kAck);
-  return {};
+  if (type != Type::kResume && --tally_.until_count == 0) return_credit();
+  return &link == link_ ? hear_of_room(link, header, heard_before) : Result<>();
 }
 
 // ---- What is under way
@@ -405,11 +452,11 @@ Packet* Lane::find_packet(const auto& test) const {
 bool Lane::has(Pending what) const {
   switch (what) {
     case Pending::kConnection:
-      return queue_pair_ != nullptr;
+      return queue_pair_ != nullptr || (was_parked_ && !ending_);
     case Pending::kAnything:
       return queue_pair_ != nullptr && posted_ != 0;
     case Pending::kUncountedFrames:
-      return peer_lag() != 0;
+      return peer_lag() > tally_.acks;
     case Pending::kAwaitedCounts:
       return !unacknowledged_.empty();
     case Pending::kCompletions:
@@ -445,8 +492,25 @@ void Lane::set_closing(bool closing) {
 
 bool Lane::tick() {
   for (Link& link : draining_) link.ticks = std::min(link.ticks + 1, UINT8_MAX);
+  if (!draining_.empty()) wake();
+  if (link_ != nullptr) link_->ticks = std::min(link_->ticks + 1, UINT8_MAX);
   has_advanced_ = false;
-  const bool waits = user_->on_tick() || !unacknowledged_.empty() || !in_doubt_.empty();
+  const bool waits = user_->on_tick() || !unacknowledged_.empty() || !in_doubt_.empty() ||
+                     credit_ == Credit::kAwaited || credit_ == Credit::kOverdue;
+  if (state_ == State::kParked) {
+    // The peer calls when it has something for us. Only its death would go unnoticed.
+    if (waits && now() - parked_since_ >= interface().keepalive_period()) revive();
+    return waits;
+  }
+  if (link_ != nullptr && link_->parking != Link::Parking::kNo) {
+    wake();
+    return true;
+  }
+  if (credit_ == Credit::kOverdue && !is_iwarp()) {
+    credit_ = Credit::kOverdrawn;
+    wake();
+  }
+  if (credit_ == Credit::kAwaited) credit_ = Credit::kOverdue;
   // A signalled request that is still out will find a dead peer by itself.
   if (waits && !has_signalled_request()) make_due(kProbe);
   return waits || buffers_held_ != 0;

@@ -1,5 +1,6 @@
 // A lane over RC queue pairs. It keeps every request in a log until the peer has it, so it outlives
-// its links. lane.cpp posts and retires, and repair.cpp replaces a link that has failed.
+// its links. lane.cpp posts and retires, flow.cpp keeps to the peer's window, repair.cpp replaces a
+// link that has failed, blame.cpp finds the request that broke it, and parking.cpp gives one up.
 #pragma once
 
 #include <optional>
@@ -12,8 +13,9 @@ namespace weft::rc {
 class Interface;
 class LaneFactory;
 struct OfInterface;
+struct Parked;
 
-class Lane final : public transport::Lane, public Hook<OfInterface> {
+class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook<Parked> {
  public:
   using Delivery = transport::Delivery;
   using Iov = transport::Iov;
@@ -25,7 +27,13 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
 
   /// A packet for a frame with this much payload, or null if the frame can't go out at once.
   [[gnu::always_inline]] Packet* try_reserve(size_t length) {
-    return posted_ < short_limit_ ? pool_.try_take_inline(length) : nullptr;
+    if (posted_ >= short_limit_) [[unlikely]]
+      return nullptr;
+    if (--short_credits_ < 0) [[unlikely]] {
+      short_credits_ = std::max(static_cast<int32_t>(short_window_ - peer_lag()), 0) - 1;
+      if (short_credits_ < 0) return nullptr;
+    }
+    return pool_.try_take_inline(length);
   }
   /// `flags` are the call's.
   [[gnu::always_inline]] void send_reserved(Packet& packet, wire::Header header,
@@ -74,30 +82,68 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   uint32_t stalled_buffers() const { return has_advanced_ ? 0 : buffers_held_; }
   /// Probes the link if the peer has sent nothing since the last call.
   void keep_alive();
+  /// Tells the peer that the link's window has changed.
+  void announce_window();
+
+  bool has_used_link() const { return activity() != link_->first_activity; }
+  bool may_park() const;
+  /// Whether its link has been used, and has been at rest since the last call.
+  bool is_idle();
+  /// Gives the link up, with the peer's consent if that comes in time. Under the control mutex.
+  void park();
+  Milliseconds parked_since() const { return parked_since_; }
+  /// Gets a parked lane a link again.
+  void revive();
 
  private:
   enum class State : uint8_t {
     kConnecting,  ///< It has no link to post on. Earlier ones may still be draining.
     kResuming,    ///< It has one, but frames are in doubt until the peer's count comes.
     kReady,
-    kEnding,  ///< Its last links are draining.
+    kParking,  ///< It posts nothing new, so that the link can go with nothing in doubt.
+    kParked,   ///< It has no link, and gets one when it has something to send.
+    kEnding,   ///< Its last links are draining.
     kEnded,
   };
 
   static constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
 
+  enum class Signalling : uint8_t {
+    kAsWanted,
+    kEveryTransfer,  ///< The device might blame an unsignalled one for the failure of the next.
+    kOnlyReads,      ///< iWARP, where no other completion shows that anything has arrived.
+  };
+
+  /// How long a frame has waited for room in the peer's window.
+  enum class Credit : uint8_t {
+    kAvailable,
+    kAwaited,
+    kOverdue,    ///< Since before the last tick.
+    kOverdrawn,  ///< The peer isn't polling, so frames go out and wait in the device instead.
+  };
+
   /// Requests of the lane's own that are to be posted.
-  enum Due : uint8_t { kAck = 1, kAckMustDrain = 2, kResume = 4, kProbe = 8 };
+  enum Due : uint8_t {
+    kAck = 1,  ///< The peer waits for it.
+    kAckMustDrain = 2,
+    kResume = 4,
+    kProbe = 8,
+    kCount = 16,   ///< An acknowledgement that only frees the peer's window.
+    kWindow = 32,  ///< One that says that it has changed. No other frame can do that.
+  };
 
   // lane.cpp
   Interface& interface() const;
+  bool is_iwarp() const { return signalling_ == Signalling::kOnlyReads; }
   void enter(State state);
   void make_due(Due request);
   [[gnu::always_inline]] void post_inline(Packet& packet, bool signalled);
   void send_followed(Packet& packet, const void* payload, uint64_t flags);
   bool catch_up();
   void post_due();
-  bool post_notice(wire::Type type, uint32_t data);
+  bool post_own(Packet::Kind kind, wire::Header header);
+  void post_probe();
+  Packet* make_flush(Delivery delivery);
   bool transfer(Packet::Kind kind, const Iov& local, const Iov& remote, uint64_t& offset,
                 Delivery delivery);
   bool has_room();
@@ -105,9 +151,9 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   void wait_for_resources();
   bool has_signalled_request() const { return posted_ > signal_period_ - until_signal_; }
   void stage(Packet& packet, bool signalled);
+  bool must_signal(const Packet& packet, bool is_wanted);
   void await_count(Packet& packet);
   void ring();
-  void on_post_failed(int status);
   void retire_until(Packet* end);
   void retire(Packet& packet);
   template <typename User = transport::LaneUser>
@@ -126,12 +172,39 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   Packet* find_packet(const auto& test) const;
   Result<> take_frame(Link& link, wire::Bytes bytes);
 
-  // repair.cpp
+  // flow.cpp
+  /// `is_owed` says that the peer's application may be waiting for this frame alone.
+  bool has_credit(bool is_owed, bool may_take_last = false);
+  uint32_t frames_in_window() const;
+  void post_ack();
+  void stamp_ack(wire::Header& header);
+  [[gnu::noinline]] void return_credit();
+  Result<> hear_of_room(Link& link, const wire::Header& header, uint32_t heard_before);
+  void route_frames();
+
+  // blame.cpp
+  void on_post_failed(int status);
   void on_send_failed(Link& link, const ibv_wc& completion);
+  void note_failure_at(const Packet& packet, Error refusal = {});
+  void blame(Packet& packet, Error error);
+  bool is_settled();
+  bool is_trial_over();
+  bool may_replay(const Packet& packet);
+  void examine_failure(const Link& link);
+
+  // parking.cpp
+  uint32_t activity() const { return sent_ + received_ + static_cast<uint32_t>(transfers_); }
+  void on_asked_to_park(Link& link);
+  bool has_had_turn() const;
+  void continue_parking();
+  void seek_link();
+  void run_parked();
+
+  // repair.cpp
+  void take_link(Link& link);
   void mark_links();
   void on_drained(Link& link);
   void move_log_into_doubt();
-  void note_failure_at(const Packet& packet);
   void try_to_resume();
   uint32_t frames_in_doubt() const;
   bool confirm(uint32_t count);
@@ -141,9 +214,18 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   // What a small message touches comes first.
   uint32_t posted_ = 0;  // Requests on the link.
   uint32_t signal_period_;
-  uint32_t until_signal_;  // Requests that may yet go unsignalled.
-  uint32_t sent_ = 0;      // Frames, as the peer counts them.
+  uint32_t until_signal_;      // Requests that may yet go unsignalled.
+  uint32_t sent_ = 0;          // Frames, as the peer counts them.
+  uint32_t short_window_ = 0;  // What the short path may use of the peer's window, and
+  int32_t short_credits_ = 0;  // at least how much of that is free.
   uint32_t received_ = 0;
+  uint32_t window_ = 0;      // The peer's. Zero if it has no flow control.
+  uint32_t own_window_ = 0;  // For the short path's acknowledgements. Zero likewise.
+  /// Together, so that sending a frame resets both with one store.
+  struct alignas(uint64_t) Tally {
+    uint32_t until_count;  // Frames that may yet come before the peer must hear our count.
+    uint32_t acks;         // Counted ones that we have sent since our last other frame.
+  } tally_ = {}, fresh_tally_ = {};
   uint32_t heard_ = 0;            // The control word of the peer's last frame, with its count.
   ibv_qp* queue_pair_ = nullptr;  // Null unless it is resuming or ready.
   SendPool& pool_;
@@ -151,7 +233,12 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   Fifo<Packet, &Packet::next_unacknowledged> unacknowledged_;
 
   State state_ = State::kConnecting;
+  Credit credit_ = Credit::kAvailable;
   uint8_t due_ = 0;
+  uint8_t parking_patience_ = 0;  // In ticks.
+  Signalling signalling_ = Signalling::kAsWanted;
+  bool was_parked_ = false;    // Its last link was given up on purpose, and
+  bool is_wanted_ = false;     // it has asked for another since.
   bool is_blocked_ = false;    // It has turned something away for lack of room.
   bool has_advanced_ = false;  // It has given a buffer back since the last tick.
   bool is_closing_ = false;
@@ -160,6 +247,8 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
   uint32_t depth_;
   uint32_t buffers_held_ = 0;
   uint32_t received_at_keepalive_ = 0;
+  uint32_t announced_at_ = 0;  // The frame that last asked the peer to confirm a narrower window.
+  Milliseconds parked_since_ = 0;
   uint64_t transfers_ = uint64_t{1} << 32;   // Above every frame's number.
   Packet* first_at_posted_level_ = nullptr;  // In the chain that is being built.
 
@@ -173,8 +262,14 @@ class Lane final : public transport::Lane, public Hook<OfInterface> {
     uint64_t place = 0;  // Zero for a link's own requests, where any success is headway.
     Milliseconds since = 0;
     uint32_t count = 0;
-    bool is_hopeless = false;
+    Error verdict;  // Set once there is no point in another link.
   } repeats_;
+  /// iWARP: the transfer that was last replayed on its own, and the links that it has broken.
+  struct {
+    uint64_t serial = 0;
+    uint8_t strikes = 0;
+    bool is_on_trial = false;
+  } suspect_;
   std::optional<uint32_t> final_count_;  // From the peer's goodbye.
 
   Connector connector_;
@@ -186,6 +281,7 @@ inline void Lane::send_reserved(Packet& packet, wire::Header header, const void*
   std::memcpy(packet.storage, &header, sizeof header);
   packet.length = static_cast<uint32_t>(sizeof header + length);
   packet.sequence = ++sent_;
+  tally_ = fresh_tally_;
   packet.report.flags = flags & (kKindFlags | FI_COMPLETION);
 
   if ((flags & FI_COMPLETION) != 0 || counter != nullptr || !transport::is_short(length)) {
@@ -222,9 +318,14 @@ inline bool Lane::try_receive(const std::byte* bytes, size_t length, auto& inter
       return false;
     ++received_;
     if ((control & wire::kWantsAck) != 0) interface.acknowledge_after_batch(*this);
-  } else if (wire::type_of(control) != wire::Type::kAck || length != sizeof header) {
+  } else if ((control & UINT8_MAX) == wire::control(wire::Type::kAck) && length == sizeof header &&
+             header.data == short_window_ + 1) {
+    ++received_;
+  } else {
     return false;
   }
+  if (--tally_.until_count == 0) [[unlikely]]
+    return_credit();
   hear<User>(control);
   return true;
 }
@@ -248,12 +349,16 @@ void Lane::complete_counted() {
 
 /// Every message of MPICH's asks for this.
 inline bool Lane::try_acknowledge() {
-  Packet* packet = try_reserve(0);
+  Packet* packet = own_window_ != 0 ? try_reserve(0) : nullptr;
   if (packet == nullptr) [[unlikely]]
     return false;
-  const wire::Header header = {wire::control(wire::Type::kAck) | received_ << wire::kAckShift};
+  const wire::Header header = {wire::control(wire::Type::kAck) | received_ << wire::kAckShift,
+                               own_window_};
   std::memcpy(packet->storage, &header, sizeof header);
-  packet->state = {.kind = Packet::Kind::kNotice, .level = Level::kNone, .must_drain = true};
+  packet->state = {.kind = Packet::Kind::kFrame, .level = Level::kNone, .must_drain = true};
+  ++sent_;
+  ++tally_.acks;
+  tally_.until_count = fresh_tally_.until_count;
   packet->length = sizeof header;
   packet->report.flags = 0;
   post_inline(*packet, false);

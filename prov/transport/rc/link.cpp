@@ -27,7 +27,8 @@ void LinkTable::insert(Link& link) {
 void LinkTable::retire(Link& link) {
   link.lane = link.short_lane = nullptr;
   unlist<Owner>(link);
-  retired_.push_back(link);
+  link.is_stale = link.has_last_receive;
+  link.is_stale ? retired_.push_front(link) : retired_.push_back(link);
   ++retired_count_;
 }
 

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "base/list.hpp"
+#include "transport/rc/budget.hpp"
 #include "transport/rc/connection.hpp"
+#include "transport/rc/window.hpp"
 
 namespace weft::rc {
 
@@ -18,28 +20,51 @@ class Lane;
 /// destroyed. Whichever of their lists it is on owns it.
 struct Owner;
 
-struct Link : Hook<Owner>, Immovable {
-  Link(Domain& domain, Connection::Owner& connector) : connection(domain, connector) {}
+/// The links that may be parked, in the order in which they are looked at.
+struct Parkable;
+
+struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
+  enum class Parking : uint8_t {
+    kNo,
+    kWanted,     ///< We ask the peer once our requests have completed.
+    kAsked,      ///< The peer will disconnect once its own have.
+    kAnswering,  ///< The peer has asked us.
+  };
+
+  Link(Domain& domain, Connection::Owner& connector, Budget::Place its_place, Windows& windows)
+      : place(std::move(its_place)), window(windows, *this), connection(domain, connector) {}
   ibv_qp* queue_pair() const { return connection.id().queue_pair(); }
 
   // The worker's.
   uint32_t number = 0;  ///< The queue pair's.
-  /// The lane, for the short path, which doesn't keep `frames`. Null until our resume is posted.
+  /// The lane, for the short path, which doesn't keep `frames`. Null until our resume is posted,
+  /// and whenever the lane waits for something that a frame may bring.
   Lane* short_lane = nullptr;
   Lane* lane = nullptr;  ///< Null once it has drained: what arrives after that isn't counted.
   Link* next_in_bucket = nullptr;
   std::optional<uint32_t> peer_count;  ///< From the peer's resume.
+  std::optional<uint32_t> flushed_at;  ///< iWARP: the interface's empty polls by then.
   uint32_t sent_before = 0;            ///< The lane's frames that earlier links carried.
   uint32_t frames = 0;                 ///< That it has brought, which our resume leaves out.
   uint32_t slots = 0;                  ///< CQ slots to give back when it is destroyed.
-  uint8_t ticks = 0;                   ///< Since it failed.
-  bool is_usable = false;              ///< The lane has heard that it is established.
-  bool is_marked = false;              ///< The drain marker has been posted.
-  bool vouches = false;                ///< Its next failure shows that all before it succeeded.
-  bool is_stale = false;               ///< A tick has passed since it drained.
+  Milliseconds taken_at = 0;           ///< When the lane heard of it.
+  uint32_t first_activity = 0;         ///< The lane's, when the link came, and
+  uint32_t last_activity = 0;          ///< when it was last looked at for parking.
+  uint8_t peer_window = 0;             ///< From the peer's hello.
+  uint8_t ticks = 0;                   ///< Since it came, began to park, or failed.
+  Parking parking = Parking::kNo;
+  bool is_usable = false;      ///< The lane has heard that it is established.
+  bool awaits_resume = false;  ///< The peer's.
+  bool is_marked = false;      ///< The drain marker has been posted.
+  bool vouches = false;        ///< Its next failure shows that all before it succeeded.
+  bool is_proven = false;      ///< A request has succeeded on it.
+  bool is_stale = false;       ///< It has drained, and may be destroyed.
 
-  /// The last-WQE event has come: the device will take no more receives for it.
+  /// The device will fill no more receives for it.
   std::atomic<bool> has_last_receive = false;
+  // The queue pair goes first.
+  Budget::Place place;
+  Window window;
   Connection connection;
 };
 
@@ -63,6 +88,7 @@ class LinkTable : Immovable {
 
   void add(Link& link) noexcept;
   bool empty() const { return count_ == 0; }
+  size_t size() const { return count_; }
 
   /// Visits the links of the next `count` buckets, going round the table from call to call.
   void visit_next(size_t count, const auto& visit) {
@@ -75,7 +101,7 @@ class LinkTable : Immovable {
 
   /// Takes over a link that has drained. One that didn't wait for the last-WQE event may still have
   /// a receive being filled, and destroying the queue pair would discard that completion, and the
-  /// buffer with it. So the link is kept for a while.
+  /// buffer with it. So such a link is kept for a while.
   void retire(Link& link);
   bool has_retired() const { return !retired_.empty(); }
   bool is_crowded() const { return retired_count_ > kMostRetired; }

@@ -115,7 +115,7 @@ Result<> Listener::bind(const Address& address) {
 
 Result<> Listener::listen() {
   if (is_listening_) return {};
-  WEFT_TRY(id_.set_traffic_class(traffic_class_));
+  WEFT_TRY(id_.set_traffic_class(domain_.settings(), traffic_class_));
   WEFT_TRY(id_.listen(kBacklog));
   is_listening_ = true;
   return {};
@@ -156,6 +156,8 @@ std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller
     return std::unexpected(Refusal::kMismatch);
   if (connector != nullptr) connector->end(Error(FI_WEFT_E_PEER_RESTARTED));
   if (factory == nullptr || !factory->is_accepting()) return std::unexpected(Refusal::kNotNow);
+  if (!factory->interface().budget().admits_caller())
+    return std::unexpected(refusal_when_full(hello));
   return &factory->open(key);
 }
 

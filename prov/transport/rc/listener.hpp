@@ -7,6 +7,7 @@
 
 #include "transport/lane.hpp"
 #include "transport/rc/connector.hpp"
+#include "transport/rc/path_cache.hpp"
 
 namespace weft::rc {
 
@@ -88,6 +89,7 @@ class Listener final : verbs::CmHandler, Immovable {
   void set_factory(uint8_t context, LaneFactory* factory) { factories_[context] = factory; }
   void add(Connector& connector) { connectors_.insert(connector); }
   Connector* find(const PeerKey& key);
+  PathCache& paths() { return paths_; }
 
  private:
   struct KeyOf {
@@ -104,6 +106,7 @@ class Listener final : verbs::CmHandler, Immovable {
   Address address_;
   bool is_listening_ = false;
   std::vector<LaneFactory*> factories_;
+  PathCache paths_{domain_};
   boost::intrusive::set<Connector, boost::intrusive::key_of_value<KeyOf>,
                         boost::intrusive::constant_time_size<false>>
       connectors_;

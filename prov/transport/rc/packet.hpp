@@ -17,8 +17,9 @@ struct Packet {
 
   enum class Kind : uint8_t {
     kFrame,   ///< A send that both ends count.
-    kNotice,  ///< A send that belongs to one link: an acknowledgement or a resume.
+    kNotice,  ///< A send that belongs to one link, and isn't counted.
     kProbe,   ///< An empty RDMA write, which the peer's NIC answers on its own.
+    kFlush,   ///< A read of the peer's FlushPage. It takes the place of a probe on iWARP.
     kWrite,
     kRead,
     kFailed,  ///< An RDMA request that was refused. It only marks the place.
@@ -34,6 +35,8 @@ struct Packet {
 
   std::byte* bytes() { return buffer != nullptr ? buffer->bytes : storage; }
   bool is_send() const { return state.kind <= Kind::kNotice; }
+  bool is_small_send() const { return is_send() && length <= kInlineCapacity; }
+  bool is_transfer() const { return state.kind == Kind::kWrite || state.kind == Kind::kRead; }
 
   Packet* next;
   State state;
@@ -49,7 +52,7 @@ struct Packet {
 
   Packet* next_unacknowledged;
 
-  /// Of kWrite and kRead.
+  /// Of RDMA requests.
   struct {
     uint64_t local;  ///< The application's own bytes, or zero if bytes() stand in for them.
     uint64_t remote;

@@ -6,7 +6,6 @@
 #include "base/log.hpp"
 #include "transport/rc/interface.hpp"
 #include "transport/rc/listener.hpp"
-#include "verbs/faults.hpp"
 
 namespace weft::rc {
 
@@ -14,28 +13,10 @@ using Kind = Packet::Kind;
 
 namespace {
 
-/// Soft-RoCE raises no last-WQE event, and another device may fail to.
-constexpr uint32_t kSoftRoceVendor = 0xFFFFFF;
+/// A device may fail to say that it has filled a link's last receive.
 constexpr uint8_t kLastWqeTicks = 2;
 /// A device that has refused every request for this long will never drain the link.
 constexpr uint8_t kRefusalTicks = 6;
-/// Links that may fail at the same request before FI_WEFT_PEER_TIMEOUT applies to that.
-constexpr uint32_t kMostRepeats = 4;
-
-/// Whether the request itself was at fault, rather than the link.
-bool is_own_fault(const Packet& packet, Error error) {
-  if (packet.state.kind != Kind::kWrite && packet.state.kind != Kind::kRead) return false;
-  switch (error.code()) {
-    case FI_WEFT_E_REMOTE_ACCESS:
-    case FI_WEFT_E_REMOTE_INVALID_REQUEST:
-    case FI_WEFT_E_REMOTE_OPERATION:
-    case FI_WEFT_E_LOCAL_PROTECTION:
-    case FI_WEFT_E_LOCAL_LENGTH:
-      return true;
-    default:
-      return false;
-  }
-}
 
 }  // namespace
 
@@ -49,40 +30,59 @@ void Lane::open() {
 
 void Lane::read_news() {
   open();
-  while (Link* fresh = connector_.take_new_link()) {
-    if (link_ != nullptr) break_link(*link_);
-    current_.push_back(*(link_ = fresh));
-    link_->lane = this;
-    interface().add(*link_);
-    const PeerTerms& terms = connector_.terms();
-    terms_.largest_frame = std::min(terms.buffer_size, terms_.copy_size);
-    terms_.rma_by_message = terms.rma_by_message;
-    terms_.negotiates = terms.negotiates;
-    if (std::exchange(has_had_link_, true)) {
-      ++connector_.factory().statistics().reconnects;
-      due_ |= kResume;
-    } else {
-      link_->short_lane = this;
-    }
-  }
+  while (Link* fresh = connector_.take_new_link()) take_link(*fresh);
   if (link_ != nullptr && link_->connection.state() == Connection::State::kEnded)
     break_link(*link_);
-  if (link_ != nullptr)
+  if (link_ != nullptr) {
     link_->is_usable = link_->connection.state() == Connection::State::kEstablished;
+    route_frames();
+  }
 
   if (interface_.failure()) return abandon(interface_.failure());
   const Error ending = connector_.ending();
   if (ending.code() == FI_WEFT_E_DEVICE_REMOVED) return interface().post_failure(ending);
   if (ending) return end(ending);
   // The connector may have failed to accept a link, and be left with none.
-  if (link_ == nullptr && draining_.empty() && has_had_link_) connector_.dial();
+  if (link_ == nullptr && draining_.empty() && has_had_link_) seek_link();
   try_to_resume();
+}
+
+void Lane::take_link(Link& link) {
+  if (link_ != nullptr) break_link(*link_);
+  if (state_ == State::kParked) enter(State::kConnecting);
+  current_.push_back(*(link_ = &link));
+  link.lane = this;
+  link.taken_at = now();
+  link.first_activity = activity();
+  interface().add(link);
+  const PeerTerms& terms = connector_.terms();
+  terms_.largest_frame = std::min(terms.buffer_size, terms_.copy_size);
+  terms_.rma_by_message = terms.rma_by_message;
+  terms_.negotiates = terms.negotiates;
+
+  link.awaits_resume = std::exchange(has_had_link_, true);
+  if (link.awaits_resume) due_ |= kResume;
+  if (link.awaits_resume && !was_parked_) ++connector_.factory().statistics().reconnects;
+  is_wanted_ = true;
+
+  // A resume takes a buffer but isn't counted, so it narrows the window until the peer next names
+  // it.
+  window_ = link.peer_window - (link.peer_window != 0 && link.awaits_resume ? 1 : 0);
+  short_window_ = window_ != 0 ? window_ - 1 : kCountMask;
+  own_window_ = window_ != 0 ? link.window.announced() : 0;
+  tally_.until_count = fresh_tally_.until_count = link.awaits_resume ? 1 : link.window.period();
+  credit_ = Credit::kAvailable;
+  due_ &= ~kWindow;
 }
 
 void Lane::break_link(Link& link) {
   if (&link != link_) return;
   connector_.drop(link);
+  link.window.close();
+  link.ticks = 0;
+  unlist<Parkable>(link);
   link_ = nullptr;
+  credit_ = Credit::kAvailable;
   draining_.splice(draining_.end(), current_);
   enter(ending_ ? State::kEnding : State::kConnecting);
 }
@@ -97,38 +97,34 @@ void Lane::recall_failed() {
   }
 }
 
-void Lane::on_send_failed(Link& link, const ibv_wc& completion) {
-  auto* packet = reinterpret_cast<Packet*>(completion.wr_id);
-  const Error error = verbs::completion_error(completion);
-  // Requests complete in order, and a failure is reported whether it was signalled or not.
-  if (std::exchange(link.vouches, false)) {
-    retire_until(packet);
-    if (packet != nullptr && error.code() != FI_WEFT_E_FLUSHED) {
-      WEFT_INFO("a request to %s failed: %s", address().text().c_str(), error.sentence().c_str());
-      note_failure_at(*packet);
-    }
-    if (packet != nullptr && is_own_fault(*packet, error)) {
-      complete(*packet, error);
-      packet->state = {.kind = Kind::kFailed, .level = Level::kNone};
-    }
-  }
-  break_link(link);
-  if (packet == nullptr) {
-    pool_.give_slots(1);
-    on_drained(link);
-  }
-}
-
 /// Posts an empty signalled request, whose wr_id is zero, on each link that has failed. Its flush
 /// is the last of that queue pair's.
 void Lane::mark_links() {
-  for (Link& link : draining_) {
+  for (auto next = draining_.begin(); next != draining_.end();) {
+    Link& link = *next++;
     if (link.is_marked) continue;
     // The marker orders only the send queue. A count must also wait for the last receive.
-    const bool awaits_receives = !ending_ && !link.has_last_receive && link.ticks < kLastWqeTicks &&
-                                 interface().domain().port().device.vendor_id != kSoftRoceVendor;
-    if (awaits_receives || !pool_.has_slot_for_marker()) return interface().starve(*this);
-    ibv_send_wr marker = {.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+    const verbs::Port& port = interface().domain().port();
+    if (!port.shares_receives() && !link.window.has_posted_receives()) link.has_last_receive = true;
+    const bool awaits_receives = (!ending_ || is_iwarp()) && !link.has_last_receive &&
+                                 link.ticks < kLastWqeTicks && port.raises_last_wqe();
+    if (awaits_receives) return interface().starve(*this);
+    // siw flushes nothing that is posted after the failure. The flush of the receives stands in
+    // for the marker, once the completions around it have been taken.
+    if (is_iwarp()) {
+      if (!link.flushed_at) link.flushed_at = interface().empty_polls();
+      if (link.flushed_at == interface().empty_polls() && link.ticks < kLastWqeTicks) {
+        want_tick();
+        return interface().await_empty_queue(*this);
+      }
+      link.slots = draining_.size() == 1 ? std::exchange(posted_, 0) : 0;
+      on_drained(link);
+      continue;
+    }
+    if (!pool_.has_slot_for_marker()) return interface().starve(*this);
+    ibv_sge nothing = {};
+    ibv_send_wr marker = {
+        .sg_list = &nothing, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
     if (const int status = ibv_post_send(link.queue_pair(), &marker, pool_.refused());
         status != 0) {
       if (link.ticks < kRefusalTicks) return interface().starve(*this);
@@ -140,13 +136,19 @@ void Lane::mark_links() {
 }
 
 void Lane::on_drained(Link& link) {
+  if (is_iwarp() && link.is_usable) examine_failure(link);
+  // One that never came up says nothing of why the one before it went.
+  if (link.is_usable || link.parking != Link::Parking::kNo) {
+    was_parked_ = link.parking != Link::Parking::kNo;
+    is_wanted_ = false;
+  }
   interface().retire(link);
   if (!draining_.empty()) return;
   pool_.give_slots(std::exchange(posted_, 0));
   move_log_into_doubt();
   if (ending_) return fail_everything();
-  if (repeats_.is_hopeless) return end(Error(FI_WEFT_E_PEER_TIMEOUT));
-  if (link_ == nullptr) connector_.dial();  // It does nothing if a link is on its way to us.
+  if (repeats_.verdict) return end(repeats_.verdict);
+  if (link_ == nullptr) seek_link();
   try_to_resume();
 }
 
@@ -154,8 +156,9 @@ void Lane::move_log_into_doubt() {
   until_signal_ = signal_period_;
   while (!log_.empty()) {
     Packet& packet = log_.pop();
-    const bool is_of_link = packet.state.kind == Kind::kNotice ||
-                            (packet.state.kind == Kind::kProbe && packet.tracker == nullptr);
+    const bool is_probe = packet.state.kind == Kind::kProbe || packet.state.kind == Kind::kFlush;
+    const bool is_of_link =
+        packet.state.kind == Kind::kNotice || (is_probe && packet.tracker == nullptr);
     if (!is_of_link) {
       in_doubt_.push(packet);
       continue;
@@ -165,25 +168,12 @@ void Lane::move_log_into_doubt() {
   }
 }
 
-/// A path may carry connection requests but no data, and so fail each new link at the same place.
-void Lane::note_failure_at(const Packet& packet) {
-  uint64_t place = 0;
-  if (packet.state.kind == Kind::kFrame) {
-    place = packet.sequence;
-  } else if (packet.tracker != nullptr) {
-    place = packet.rdma.serial;
-  }
-  if (repeats_.count++ == 0 || place != repeats_.place) repeats_ = {place, now(), 1};
-  repeats_.is_hopeless = repeats_.count > kMostRepeats &&
-                         now() - repeats_.since >= interface().domain().settings().peer_timeout;
-}
-
 // ---- Replay
 
 void Lane::try_to_resume() {
   if (link_ == nullptr || !link_->is_usable || !draining_.empty() || ending_) return;
   if (state_ == State::kConnecting) {
-    link_->vouches = true;
+    link_->vouches = !is_iwarp();
     link_->sent_before = sent_;
     enter(State::kResuming);
     user_->on_connected();
@@ -205,7 +195,7 @@ void Lane::try_to_resume() {
     return end(Error(FI_WEFT_E_MALFORMED));
   }
   if (!in_doubt_.empty()) prepare_replay();
-  enter(State::kReady);
+  if (state_ != State::kParking) enter(State::kReady);
 }
 
 uint32_t Lane::frames_in_doubt() const {
@@ -237,6 +227,7 @@ bool Lane::confirm(uint32_t count) {
   left.append(in_doubt_);
   in_doubt_.append(left);
   sent_ = count;
+  tally_.acks = 0;
   // Those that remain didn't arrive, and wait for a count again when they are posted again.
   while (!unacknowledged_.empty()) unacknowledged_.pop();
   return true;

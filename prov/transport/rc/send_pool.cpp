@@ -16,7 +16,8 @@ SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffe
       total_slots_(slots),
       receives_(receives),
       inline_limit_(std::min<size_t>(domain.port().max_inline, Packet::kInlineCapacity)),
-      buffers_(domain.protection(), buffer_size) {
+      buffers_(domain.protection(), buffer_size, /*takes_reads=*/true),
+      small_buffers_(domain.protection(), Packet::kInlineCapacity) {
   inline_payloads_ =
       inline_limit_ < sizeof(wire::Header) ? 0 : inline_limit_ - sizeof(wire::Header) + 1;
   lone_.work = {.sg_list = &lone_.piece, .num_sge = 1, .opcode = IBV_WR_SEND};
@@ -25,7 +26,21 @@ SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffe
 
 Result<> SendPool::pin_buffers(size_t count) {
   reserved_buffers_ = count / 4;
+  if (inline_limit_ < Packet::kInlineCapacity) WEFT_TRY(add_small_buffers());
   return buffers_.grow(count);
+}
+
+Result<> SendPool::add_small_buffers() {
+  constexpr size_t kPageful = 16;
+  const size_t more = std::max(small_count_, kPageful);
+  WEFT_TRY(small_buffers_.grow(more));
+  small_count_ += more;
+  return {};
+}
+
+memory::Buffer* SendPool::take_small_buffer() {
+  if (small_buffers_.available() == 0 && !pinning_failed_) pinning_failed_ = !add_small_buffers();
+  return small_buffers_.take();
 }
 
 // Without stalled peers every buffer is soon back, so the pool doesn't grow however many peers
@@ -89,14 +104,18 @@ void SendPool::chain(Packet& packet, bool signalled) {
   work.send_flags = signalled ? IBV_SEND_SIGNALED : 0;
   work.opcode = IBV_WR_SEND;
   if (!packet.is_send()) {
-    work.opcode = packet.state.kind == Packet::Kind::kRead ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+    const bool reads =
+        packet.state.kind == Packet::Kind::kRead || packet.state.kind == Packet::Kind::kFlush;
+    work.opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+    if (reads && packet.length == 0 && domain_.port().is_iwarp()) work.num_sge = 1;  // Never none.
     work.wr.rdma = {.remote_addr = packet.rdma.remote, .rkey = packet.rdma.remote_key};
   }
 
   piece = {.addr = reinterpret_cast<uintptr_t>(packet.bytes()), .length = packet.length};
   if (packet.buffer != nullptr) {
     piece.lkey = packet.buffer->key;
-  } else if (!packet.is_send() && packet.rdma.local != 0) {
+  } else if (!packet.is_send() &&
+             (packet.rdma.local != 0 || packet.state.kind == Packet::Kind::kFlush)) {
     piece.addr = packet.rdma.local;
     piece.lkey = packet.rdma.local_key;
   } else if (packet.length != 0) {

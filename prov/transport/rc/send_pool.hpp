@@ -32,6 +32,11 @@ class SendPool : Immovable {
   memory::BufferPool& buffers() { return buffers_; }
   Result<> pin_buffers(size_t count);
 
+  /// For a frame that a more generous device would take inline, or null if no more can be pinned.
+  /// No lane's share limits these, so an acknowledgement never waits for the buffers of its data.
+  memory::Buffer* take_small_buffer();
+  void give_small_buffer(memory::Buffer& buffer) { small_buffers_.give(buffer); }
+
   /// Whether a lane that holds `held` buffers may take another.
   bool has_buffer_for(uint32_t held) {
     const size_t free = buffers_.available();
@@ -100,6 +105,7 @@ class SendPool : Immovable {
   bool has_guaranteed_buffer_for(uint32_t held);
   Packet* take_new_packet() noexcept;
   bool add_buffers();
+  Result<> add_small_buffers();
   bool has_slots_above(int floor) { return slots_ + added_slots_ > floor || add_slots(); }
   bool add_slots();
 
@@ -127,6 +133,8 @@ class SendPool : Immovable {
   bool pinning_failed_ = false;
   size_t inline_limit_;
   memory::BufferPool buffers_;
+  memory::BufferPool small_buffers_;
+  size_t small_count_ = 0;
   size_t chained_ = 0;
   std::array<Request, kChainLimit> chain_ = {};
 };

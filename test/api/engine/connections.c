@@ -99,6 +99,7 @@ TEST(closing_one_end_ends_the_others_operations) {
 }
 
 TEST(unlike_endpoints_refuse_each_other_and_say_why) {
+  require_plain_connections();
   const struct options plain = {.type = FI_EP_MSG, .caps = FI_MSG, .mr_mode = FI_MR_LOCAL};
   struct node* rdm = open_node(OPTIONS());
   const struct name names[] = {name_of(open_listener(plain)), name_of(open_listener(kConnected)),

@@ -7,6 +7,7 @@ GUEST_TESTS += test/api/engine/messages test/api/engine/completions
 LONG_GUEST_TESTS += test/api/engine/addressing test/api/engine/rma test/api/engine/atomics \
   test/api/engine/multi_receive test/api/engine/contexts test/api/engine/connections \
   test/api/engine/matching
+SIW_TESTS += $(ENGINE_TESTS)
 THREADED_TESTS += test/api/engine/completions test/api/engine/atomics
 
 test_api_engine_messages_LDADD = $(API_SUPPORT)

@@ -291,11 +291,12 @@ TEST(statistics_count_messages_and_bytes_by_protocol) {
   FOR_EACH_PROTOCOL(size) pass_early_message(pair, size);
 
   const struct fi_weft_statistics sender = statistics_of(pair.a);
-  assert_int_equal(sender.sent_inline.messages - before.sent_inline.messages, 1);
-  assert_int_equal(sender.sent_inline.bytes - before.sent_inline.bytes, kInlineSize);
-  assert_int_equal(sender.sent_buffered.messages - before.sent_buffered.messages, 2);
+  const uint64_t inlined = has_inline_data() ? 1 : 0;
+  assert_int_equal(sender.sent_inline.messages - before.sent_inline.messages, inlined);
+  assert_int_equal(sender.sent_inline.bytes - before.sent_inline.bytes, inlined * kInlineSize);
+  assert_int_equal(sender.sent_buffered.messages - before.sent_buffered.messages, 3 - inlined);
   assert_int_equal(sender.sent_buffered.bytes - before.sent_buffered.bytes,
-                   kBufferedSize + kSegmentedSize);
+                   (1 - inlined) * kInlineSize + kBufferedSize + kSegmentedSize);
   assert_int_equal(sender.sent_rendezvous.messages, 1);
   assert_int_equal(sender.sent_rendezvous.bytes, kRendezvousSize);
   assert_int_equal(sender.sessions, 1);

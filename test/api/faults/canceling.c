@@ -22,7 +22,8 @@ ENGINE_TEST(a_send_that_was_received_is_not_cancelled_though_the_news_is_behind_
   const struct pair pair = open_linked_pair(OPTIONS(.type = type));
   pair.a->asleep = true;
   struct message* send = post_send(pair.a, pair.a->peer, 1, MIB);
-  const int count = type == FI_EP_RDM ? 100 : 40;  // A MSG endpoint has fewer buffers.
+  // A MSG endpoint has fewer buffers, and so has a link with a receive queue of its own.
+  const int count = (type == FI_EP_RDM ? 100 : 40) / (links_own_their_receives() ? 4 : 1);
   for (int i = 0; i < count; ++i) POST(fi_tinject(pair.b->ep, "", 1, pair.b->peer, 2));
   expect_received(post_receive(pair.b, FI_ADDR_UNSPEC, 1, MIB));
   cancel(send);
@@ -35,7 +36,8 @@ TEST(a_cancel_is_not_timed_out_while_its_answer_waits_to_be_polled) {
   pair.a->asleep = true;
   struct message* send = post_send(pair.a, pair.a->peer, 1, MIB);
   cancel(send);
-  for (uint64_t i = 0; i < 100; ++i) POST(fi_tinject(pair.b->ep, "", 1, pair.b->peer, 2));
+  for (int left = links_own_their_receives() ? 40 : 100; left != 0; --left)
+    POST(fi_tinject(pair.b->ep, "", 1, pair.b->peer, 2));
   drive_for(on_softnic() ? 1000 : 3000);
   assert_int_equal(expect_error(pair.a->tx_cq, send, FI_ECANCELED).prov_errno, FI_WEFT_E_CANCELED);
 }

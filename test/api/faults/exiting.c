@@ -153,6 +153,7 @@ static void receive_from_an_exiting_child(void (*body)(struct process*)) {
 }
 
 TEST(exit_delivers_its_injects_and_no_byte_that_was_never_sent) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   receive_from_an_exiting_child(post_behind_a_full_link_and_exit);
 }
@@ -173,6 +174,7 @@ static void send_a_part_and_exit(struct process* parent) {
 }
 
 TEST(exit_does_not_finish_a_half_sent_message_from_a_reused_buffer) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   set_variable("FI_WEFT_SEND_QUEUE", "20");
   receive_from_an_exiting_child(send_a_part_and_exit);
@@ -199,6 +201,7 @@ static void leave_rma_with_the_device_and_exit(struct process* parent) {
 }
 
 TEST(exit_takes_unfinished_rma_from_the_device_and_delivers_the_injects_behind_it) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   receive_from_an_exiting_child(leave_rma_with_the_device_and_exit);
 }
@@ -230,6 +233,7 @@ static void leave_other_buffers_and_exit(struct process* parent) {
 }
 
 TEST(exit_starts_no_trigger_runs_no_atomic_and_fills_no_datagram_receive) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   const struct host host = host_child(leave_other_buffers_and_exit, kEverything);
   struct region gone;
@@ -334,10 +338,12 @@ static void close_both_contexts(uint64_t first_side, bool reopens) {
 }
 
 TEST(two_threads_may_close_the_two_contexts_of_one_index_at_once) {
+  require_device_retries();
   for (int round = 0; round < 8; ++round) close_both_contexts(round & 1 ? FI_SEND : FI_RECV, false);
 }
 
 TEST(a_context_may_be_opened_again_while_the_other_side_is_closing) {
+  require_device_retries();
   for (int round = 0; round < 8; ++round) close_both_contexts(round & 1 ? FI_SEND : FI_RECV, true);
 }
 

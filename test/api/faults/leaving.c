@@ -147,6 +147,7 @@ static void wait_and_close(struct process* parent) {
 }
 
 TEST(a_close_is_not_held_up_by_a_peer_that_closes_without_receiving) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   struct node* node = open_node(OPTIONS());
   struct process* child = start_child(wait_and_close);
@@ -160,6 +161,7 @@ TEST(a_close_is_not_held_up_by_a_peer_that_closes_without_receiving) {
 }
 
 TEST(linger_bounds_a_close_that_a_sleeping_peer_holds_up) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   set_variable("FI_WEFT_LINGER", "100ms");
   const struct pair pair = open_linked_pair(OPTIONS());
@@ -182,6 +184,7 @@ static void inject_with_a_counter_and_close(struct process* parent) {
 }
 
 TEST(injects_that_a_counter_counts_outlive_their_senders_close) {
+  require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   struct node* node = open_node(OPTIONS());
   struct process* child = start_child(inject_with_a_counter_and_close);

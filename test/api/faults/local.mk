@@ -1,13 +1,16 @@
 FAULT_TESTS = test/api/faults/peers test/api/faults/links test/api/faults/keys \
   test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed \
   test/api/faults/sweep test/api/faults/scale test/api/faults/exiting \
-  test/api/faults/canceling test/api/faults/stalls
+  test/api/faults/canceling test/api/faults/stalls test/api/faults/flow test/api/faults/budget \
+  test/api/faults/adapters
 check_PROGRAMS += $(FAULT_TESTS)
 TESTS += $(FAULT_TESTS)
 GUEST_TESTS += test/api/faults/peers test/api/faults/keys
 LONG_GUEST_TESTS += test/api/faults/leaving test/api/faults/pressure test/api/faults/malformed \
   test/api/faults/exiting test/api/faults/canceling test/api/faults/stalls
-THREADED_TESTS += test/api/faults/links test/api/faults/exiting
+THREADED_TESTS += test/api/faults/links test/api/faults/exiting test/api/faults/budget
+SIW_TESTS += test/api/faults/peers test/api/faults/keys test/api/faults/leaving \
+  test/api/faults/pressure test/api/faults/budget
 LONG_TESTS += test/api/faults/long.sh
 EXTRA_DIST += test/api/faults/long.sh
 
@@ -22,6 +25,10 @@ test_api_faults_scale_LDADD = $(API_SUPPORT)
 test_api_faults_exiting_LDADD = $(API_SUPPORT)
 test_api_faults_canceling_LDADD = $(API_SUPPORT)
 test_api_faults_stalls_LDADD = $(API_SUPPORT)
+test_api_faults_flow_LDADD = $(API_SUPPORT)
+test_api_faults_budget_LDADD = $(API_SUPPORT)
+test_api_faults_adapters_LDADD = $(API_SUPPORT) $(RDMACM_LIBS) $(VERBS_LIBS)
+test_api_faults_adapters_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 
 test_api_faults_malformed_SOURCES = test/api/faults/malformed.c \
   test/api/faults/stranger.c test/api/faults/stranger.h

@@ -126,7 +126,8 @@ TEST(an_endpoint_holds_little_for_each_of_many_peers) {
       expect_received(post_receive(hub, FI_ADDR_UNSPEC, i, kInlineSize));
     }
     assert_int_equal(statistics_of(hub).sessions, count + 1);
-    assert_in_range(bytes_for_each(gauge, count, "connected peers"), 1, 4 * KIB);
+    const size_t own_buffers = links_own_their_receives() ? 28 * KIB : 0;
+    assert_in_range(bytes_for_each(gauge, count, "connected peers"), 1, 4 * KIB + own_buffers);
     clean_up();
   }
 }

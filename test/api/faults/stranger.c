@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-enum { kReceives = 32, kReceiveSize = 8192 };
+enum { kReceives = 32, kSends = 32, kReceiveSize = 8192 };
 
 void put(struct bytes* bytes, uint64_t value, size_t width) {
   assert_true(bytes->size + width <= sizeof bytes->data);
@@ -43,7 +43,7 @@ static void post_slot(struct stranger* stranger, uint64_t index) {
 }
 
 static void create_queue_pair(struct stranger* stranger) {
-  const size_t size = (size_t)kReceives * kReceiveSize;
+  const size_t size = (size_t)(kReceives + kSends) * kReceiveSize;
   stranger->pd = ibv_alloc_pd(stranger->id->verbs);
   stranger->cq = ibv_create_cq(stranger->id->verbs, 4 * kReceives, NULL, NULL, 0);
   if (!stranger->pd || !stranger->cq) FAIL("the stranger has no PD or no CQ");
@@ -51,7 +51,7 @@ static void create_queue_pair(struct stranger* stranger) {
   if (!stranger->mr) FAIL("the stranger can't register memory");
   struct ibv_qp_init_attr attr = {.send_cq = stranger->cq,
                                   .recv_cq = stranger->cq,
-                                  .cap = {kReceives, kReceives, 1, 1, 128},
+                                  .cap = {kSends, kReceives, 1, 1},
                                   .qp_type = IBV_QPT_RC};
   assert_ok(rdma_create_qp(stranger->id, stranger->pd, &attr));
   for (uint64_t i = 0; i < kReceives; ++i) post_slot(stranger, i);
@@ -99,11 +99,11 @@ struct stranger* call_node(const struct node* node, struct bytes private_data) {
 }
 
 void say(struct stranger* stranger, struct bytes frame) {
-  struct ibv_sge piece = {(uintptr_t)frame.data, frame.size};
-  struct ibv_send_wr request = {.sg_list = &piece,
-                                .num_sge = frame.size > 0,
-                                .opcode = IBV_WR_SEND,
-                                .send_flags = IBV_SEND_INLINE};
+  assert_true(stranger->said < kSends);
+  struct ibv_sge piece = slot(stranger, kReceives + stranger->said++, frame.size);
+  memcpy((void*)(uintptr_t)piece.addr, frame.data, frame.size);
+  struct ibv_send_wr request = {
+      .sg_list = &piece, .num_sge = frame.size > 0, .opcode = IBV_WR_SEND};
   struct ibv_send_wr* refused;
   assert_ok(ibv_post_send(stranger->id->qp, &request, &refused));
 }

@@ -18,6 +18,7 @@ struct stranger {
   struct ibv_pd* pd;
   struct ibv_cq* cq;
   struct ibv_mr* mr;
+  size_t said;  ///< Frames.
   bool accepted;
   struct bytes answer;  ///< The private data of the acceptance or the rejection.
 };

@@ -96,12 +96,18 @@ static void sweep_allocations(bool (*scenario)(void)) {
   assert_true(number > 20);
 }
 
-#define SWEEP(name)                                                         \
-  TEST(any_one_call_may_fail_with_##name) { sweep_calls(name##_scenario); } \
-  TEST(any_one_allocation_may_fail_with_##name) { sweep_allocations(name##_scenario); }
+#define SWEEP(name, requirement)                  \
+  TEST(any_one_call_may_fail_with_##name) {       \
+    requirement();                                \
+    sweep_calls(name##_scenario);                 \
+  }                                               \
+  TEST(any_one_allocation_may_fail_with_##name) { \
+    requirement();                                \
+    sweep_allocations(name##_scenario);           \
+  }
 
-SWEEP(rdm)
-SWEEP(engine_msg)
-SWEEP(direct)
-SWEEP(datagram)
-SWEEP(objects)
+SWEEP(rdm, require_softnic)
+SWEEP(engine_msg, require_softnic)
+SWEEP(direct, require_plain_connections)
+SWEEP(datagram, require_datagrams)
+SWEEP(objects, require_softnic)

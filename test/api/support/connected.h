@@ -26,7 +26,10 @@ static inline struct options engine_options(void) {
 /// Defines a case for each protocol. The body has `options`.
 #define MSG_TEST(name)                            \
   static void name(struct options options);       \
-  TEST(direct_##name) { name(direct_options()); } \
+  TEST(direct_##name) {                           \
+    require_plain_connections();                  \
+    name(direct_options());                       \
+  }                                               \
   TEST(engine_##name) { name(engine_options()); } \
   static void name(struct options options)
 

@@ -32,3 +32,9 @@ struct softnic_counters device_counters(void) {
   controls()->read_counters(&counters);
   return counters;
 }
+
+void run_on_profile(const char* profile, void (*body)(struct process* parent)) {
+  require_softnic();
+  set_variable("WEFT_SOFTNIC_PROFILE", profile);
+  join_child(start_child(body));
+}

@@ -1,9 +1,10 @@
 # It has main(), and brings cmocka and libfabric: NAME_LDADD = $(API_SUPPORT) is all a test needs.
 API_SUPPORT = test/api/support/libsupport.la
 check_LTLIBRARIES += $(API_SUPPORT)
-test_api_support_libsupport_la_LIBADD = $(CMOCKA_LIBS) $(FABRIC_LIBS)
+test_api_support_libsupport_la_LIBADD = $(CMOCKA_LIBS) $(FABRIC_LIBS) $(VERBS_LIBS)
 test_api_support_libsupport_la_SOURCES = test/api/support.h \
   test/api/support/child.c test/api/support/child.h \
+  test/api/support/device.c test/api/support/device.h \
   test/api/support/faults.c test/api/support/faults.h \
   test/api/support/harness.c test/api/support/harness.h \
   test/api/support/log.c test/api/support/log.h \

@@ -47,7 +47,11 @@ static struct fi_info* get_info_toward(struct options options, const struct name
   }
   struct fi_info* info = NULL;
   const int result = fi_getinfo(kApiVersion, address, NULL, address ? FI_SOURCE : 0, hints, &info);
+  const bool is_datagram = hints->ep_attr->type == FI_EP_DGRAM;
+  const bool is_plain = hints->ep_attr->protocol == FI_PROTO_RDMA_CM_IB_RC;
   fi_freeinfo(hints);
+  if (result == -FI_ENODATA && is_datagram) require_datagrams();
+  if (result == -FI_ENODATA && is_plain) require_plain_connections();
   if (result != 0) FAIL("fi_getinfo: %s", fi_strerror(-result));
   return info;
 }

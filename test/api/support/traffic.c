@@ -76,14 +76,18 @@ struct pair open_linked_pair(struct options options) {
 }
 
 size_t fill_link(struct node* node) {
+  // The sender stops at the end of the peer's window, and goes on within two ticks of 250 ms.
+  const int64_t start = now_ms();
   size_t count = 0;
-  for (int64_t last = now_ms(); now_ms() - last < 30;) {
+  for (int64_t last = start, longest_pause = 0;
+       now_ms() - last < (longest_pause < 200 ? 1000 : 30);) {
     char bytes[kInlineSize];
     fill_pattern(bytes, sizeof bytes, count);
     const ssize_t result = fi_tinject(node->ep, bytes, sizeof bytes, node->peer, count);
     if (result == -FI_EAGAIN) continue;
     assert_ok(result);
     ++count;
+    if (now_ms() - last > longest_pause) longest_pause = now_ms() - last;
     last = now_ms();
   }
   return count;

@@ -10,7 +10,8 @@ from .page import MISSING, Target, table, verdicts
 from .stacks import RXM, UCX, VERBS, WEFT, WEFT_ON_NEW, Stack
 
 MEBIBYTE = 1 << 20
-DEVICE_NAMES = {"softnic": "softnic", "soft-roce": "Soft-RoCE", "hardware": "the RDMA device"}
+DEVICE_NAMES = {"softnic": "softnic", "soft-roce": "Soft-RoCE", "siw": "siw",
+                "hardware": "the RDMA device"}
 
 
 class Counts:

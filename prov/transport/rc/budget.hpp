@@ -1,0 +1,73 @@
+// An interface's budget of queue pairs, and the connectors that wait for their turn to dial.
+#pragma once
+
+#include <cstdint>
+
+#include "base/clock.hpp"
+#include "base/list.hpp"
+
+namespace weft::rc {
+
+class Connector;
+class Interface;
+struct InLine;
+
+/// Used under the control mutex. It asks the interface to park links when it runs short.
+class Budget : Immovable {
+ public:
+  /// The right to one queue pair. Its destructor takes the control mutex.
+  class Place {
+   public:
+    enum class Stage : uint8_t { kDialing, kLinked, kLeaving };
+
+    Place() = default;
+    Place(Place&& other) noexcept
+        : budget_(std::exchange(other.budget_, nullptr)), stage_(other.stage_) {}
+    Place& operator=(Place other) noexcept {
+      std::swap(budget_, other.budget_);
+      std::swap(stage_, other.stage_);
+      return *this;
+    }
+    ~Place();
+
+    explicit operator bool() const { return budget_ != nullptr; }
+    void enter(Stage stage);
+
+   private:
+    friend class Budget;
+    Place(Budget& budget, Stage stage);
+
+    Budget* budget_ = nullptr;
+    Stage stage_ = Stage::kLinked;
+  };
+
+  Budget(Interface& interface, uint32_t limit) : interface_(interface), limit_(limit) {}
+
+  /// Without a place at once, the connector gets one later through take_turn().
+  Place take_for_dialing(Connector& connector);
+  /// Whether a caller can be answered now. If not, room is made for it.
+  bool admits_caller();
+  /// It doesn't look at the limit.
+  Place take() { return {*this, Place::Stage::kLinked}; }
+
+  bool has_waiters() const { return !line_.empty(); }
+  /// How many more links should be parked.
+  uint32_t shortfall();
+
+ private:
+  uint32_t& places_in(Place::Stage stage) { return counts_[std::to_underlying(stage)]; }
+  uint32_t used() const { return counts_[0] + counts_[1] + counts_[2]; }
+  uint32_t free_dials();
+  uint32_t kept_for_callers() const { return now() < callers_until_ ? 1 : 0; }
+  bool may_dial() { return free_dials() != 0 && used() + kept_for_callers() < limit_; }
+  void admit_waiters();
+
+  Interface& interface_;
+  uint32_t limit_;
+  uint32_t counts_[3] = {};
+  Milliseconds callers_until_ = 0;
+  bool owes_caller_ = false;
+  List<Connector, InLine> line_;
+};
+
+}  // namespace weft::rc

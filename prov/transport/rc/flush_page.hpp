@@ -1,0 +1,33 @@
+// One byte that peers may read, and that our reads of theirs land in. A read can't pass earlier
+// writes, on the wire or on PCIe, so its answer shows that they are in the peer's memory.
+#pragma once
+
+#include <cerrno>
+
+#include "base/pages.hpp"
+#include "verbs/owned.hpp"
+#include "verbs/port.hpp"
+
+namespace weft::rc {
+
+/// Its address, for both purposes, is zero, so that a key alone names it.
+class FlushPage {
+ public:
+  Result<> pin(ibv_pd* domain, const verbs::Port& port) {
+    const unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ |
+                            (port.is_iwarp() ? unsigned{IBV_ACCESS_REMOTE_WRITE} : 0);
+    page_ = WEFT_TRY(Pages::map(1));
+    region_.reset(ibv_reg_mr_iova(domain, page_.bytes(), 1, 0, access));
+    if (region_ == nullptr) return fail(FI_WEFT_E_REGISTER, errno);
+    return {};
+  }
+
+  uint32_t local_key() const { return region_->lkey; }
+  uint32_t remote_key() const { return region_->rkey; }
+
+ private:
+  Pages page_;
+  verbs::Owned<ibv_mr> region_;
+};
+
+}  // namespace weft::rc

@@ -1,0 +1,30 @@
+// The InfiniBand paths that an endpoint has resolved. Each look-up is a query to the subnet
+// manager, and all the ranks of a host have the same answer.
+#pragma once
+
+#include <map>
+
+#include "object/domain.hpp"
+#include "verbs/cm_id.hpp"
+
+namespace weft::rc {
+
+/// Used under the control mutex. It holds nothing on Ethernet, where routes cost no query.
+class PathCache {
+ public:
+  explicit PathCache(const Domain& domain) : domain_(domain) {}
+
+  /// Starts finding the route of an id whose address has been resolved.
+  Result<> resolve(verbs::CmId& id);
+  /// Keeps the id's route. False if that lacks FI_WEFT_SERVICE_LEVEL, which the next id will have:
+  /// rdma_cm can't change a route.
+  bool keep(const verbs::CmId& id);
+  /// The path may have changed.
+  void forget(const Address& peer) { paths_.erase(peer.with_port(0)); }
+
+ private:
+  const Domain& domain_;
+  std::map<Address, ibv_path_data> paths_;
+};
+
+}  // namespace weft::rc
