@@ -58,7 +58,7 @@ check-long-verbs: build-tests conda-clients
 	@export WEFT_TEST_TIMEOUT=7200 WEFT_TEST_MEMORY=14336; $(call run_suite,verbs,$(LONG_GUEST_TESTS))
 
 check-profile-%: build-programs
-	@export WEFT_SOFTNIC_PROFILE=$*; $(call run_suite,softnic,$(DEVICE_TESTS))
+	@export WEFT_SOFTNIC_PROFILE=$* WEFT_SOFTNIC_FABRIC=$*; $(call run_suite,softnic,$(DEVICE_TESTS))
 check-worst-clients: build-tests
 	@export WEFT_TEST_TIMEOUT=7200 WEFT_SOFTNIC_PROFILE=worst; $(call run_suite,softnic,$(IWARP_TESTS))
 check-siw: build-tests

@@ -44,7 +44,7 @@ Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
                                          const Bindings& bindings, Connection& connection) {
   const verbs::Port& port = domain.port();
   const SendQueue::Limits limits = {depth_of(info.tx_attr->size, port), info.tx_attr->inject_size,
-                                    info.ep_attr->max_msg_size};
+                                    info.ep_attr->max_msg_size, port.blames_unsignalled()};
   const size_t receive_depth = depth_of(info.rx_attr->size, port);
   WEFT_TRY(check_limit("tx_attr->size", limits.depth, queue_limit(port)));
   WEFT_TRY(check_limit("rx_attr->size", receive_depth, queue_limit(port)));

@@ -27,7 +27,8 @@ SendQueue::SendQueue(const Limits& limits, const Bindings& bindings)
       counter_(bindings.sends.get()),
       limits_(limits) {
   // A full queue then always holds a signalled request, and so empties.
-  const size_t interval = std::clamp<size_t>(limits.depth / 4, 1, kLongestInterval);
+  const size_t interval =
+      limits.signals_all ? 1 : std::clamp<size_t>(limits.depth / 4, 1, kLongestInterval);
   const std::span<Ring::Slot> slots = ring_.slots();
   for (size_t i = interval - 1; i < slots.size(); i += interval)
     slots[i].send_flags = IBV_SEND_SIGNALED;

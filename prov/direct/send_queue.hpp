@@ -17,6 +17,7 @@ class SendQueue : Immovable {
     size_t depth;
     size_t inline_size;
     size_t message_size;
+    bool signals_all;  ///< Or the device might blame one request for the failure of a later one.
   };
 
   /// The queue pair has one slot more than `limits.depth`, for the marker.

@@ -184,6 +184,7 @@ static struct softnic_counters counted(void) {
 }
 
 TEST(a_chain_has_one_doorbell_and_one_completion) {
+  require_unsignalled_requests();
   require_softnic();
   const struct pair pair = open_pair(direct_options());
   post_receives(pair.b);
@@ -197,6 +198,7 @@ TEST(a_chain_has_one_doorbell_and_one_completion) {
 }
 
 TEST(one_inject_in_64_is_signalled) {
+  require_unsignalled_requests();
   require_softnic();
   const struct pair pair = open_pair(direct_options());
   struct region* target = expose(pair.b, 1);

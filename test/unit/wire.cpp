@@ -103,8 +103,8 @@ void a_hello_is_checked_field_by_field(void** /*state*/) {
   assert_int_equal(refusal_of_hello_with(4, "faff"), FI_WEFT_OK);
   assert_int_equal(refusal_of_hello_with(4, "0400 0100 00100000 000002"), FI_WEFT_E_MALFORMED);
   assert_int_equal(refusal_of_hello_with(4, "0400 0100 00100000 000003"), FI_WEFT_OK);
-  assert_int_equal(refusal_of_hello_with(3, "03 0800 0100 00100000 000000 1c"), FI_WEFT_OK);
-  assert_int_equal(refusal_of_hello_with(3, "03 0800 0100 00100000 000000 1d"),
+  assert_int_equal(refusal_of_hello_with(3, "03 0800 0100 00100000 000000 14"), FI_WEFT_OK);
+  assert_int_equal(refusal_of_hello_with(3, "03 0800 0100 00100000 000000 15"),
                    FI_WEFT_E_MALFORMED);
   assert_int_equal(refusal_of_hello_with(6, "0000"), FI_WEFT_E_MALFORMED);
   assert_int_equal(refusal_of_hello_with(8, "ff0f0000"), FI_WEFT_E_MALFORMED);

@@ -30,6 +30,7 @@ bool is_own_fault(Error error) {
   const Error error = call_failed(FI_WEFT_E_POST_SEND, std::abs(status)).error();
   // The log now holds packets that will never be flushed, so the flush proves nothing.
   link_->vouches = false;
+  link_->has_refused = true;
   const ibv_send_wr* refused = std::exchange(*pool_.refused(), nullptr);
   note_failure_at(
       refused != nullptr ? *reinterpret_cast<const Packet*>(refused->wr_id) : *log_.front(), error);
@@ -81,7 +82,9 @@ void Lane::note_failure_at(const Packet& packet, Error refusal) {
     place = packet.rdma.serial;
   }
   if (repeats_.count++ == 0 || place != repeats_.place) repeats_ = {place, now(), 1};
-  const bool never_passes = refusal.detail() == EINVAL || refusal.detail() == EOPNOTSUPP;
+  // Some iWARP drivers give EINVAL for any queue pair that has failed.
+  const bool never_passes =
+      (refusal.detail() == EINVAL && !is_iwarp()) || refusal.detail() == EOPNOTSUPP;
   const bool is_late = now() - repeats_.since >= interface().domain().settings().peer_timeout;
   if (repeats_.count > kMostRepeats && (never_passes || is_late))
     repeats_.verdict = refusal ? refusal : Error(FI_WEFT_E_PEER_TIMEOUT);
@@ -117,7 +120,7 @@ bool Lane::may_replay(const Packet& packet) {
 void Lane::examine_failure(const Link& link) {
   Packet* oldest = log_.front();
   const bool was_on_trial = std::exchange(suspect_.is_on_trial, false);
-  if (oldest == nullptr || link.parking != Link::Parking::kNo) return;
+  if (oldest == nullptr || link.has_refused || link.parking != Link::Parking::kNo) return;
   if (was_on_trial && oldest->is_transfer() && oldest->rdma.serial == suspect_.serial) {
     if (++suspect_.strikes >= kStrikes) blame(*oldest, Error(FI_WEFT_E_REMOTE_ACCESS));
   } else {

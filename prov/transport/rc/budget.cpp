@@ -56,15 +56,20 @@ uint32_t Budget::free_dials() {
 }
 
 void Budget::admit_waiters() {
+  give_turns();
+  if (!line_.empty() && free_dials() != 0) interface_.post_shortage();
+}
+
+void Budget::give_turns() {
   while (!line_.empty() && may_dial()) {
     Connector& connector = line_.front();
     line_.pop_front();
     connector.take_turn({*this, Stage::kDialing});
   }
-  if (!line_.empty() && free_dials() != 0) interface_.post_shortage();
 }
 
 uint32_t Budget::shortfall() {
+  give_turns();  // The place that was kept for a caller may have lapsed.
   uint32_t wanted = 0;
   for (auto next = line_.begin(); next != line_.end() && wanted < free_dials(); ++next) ++wanted;
   if (wanted != 0) wanted += kept_for_callers();

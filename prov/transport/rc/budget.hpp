@@ -61,6 +61,7 @@ class Budget : Immovable {
   uint32_t kept_for_callers() const { return now() < callers_until_ ? 1 : 0; }
   bool may_dial() { return free_dials() != 0 && used() + kept_for_callers() < limit_; }
   void admit_waiters();
+  void give_turns();
 
   Interface& interface_;
   uint32_t limit_;

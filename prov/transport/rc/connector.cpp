@@ -81,13 +81,12 @@ void Connector::introduce() {
 
 void Connector::attempt() {
   enter(State::kInLine);
-  Budget::Place place = is_exempt() ? budget().take()
-                        : turn_     ? std::move(turn_)
-                                    : budget().take_for_dialing(*this);
+  Budget::Place place = turn_         ? std::move(turn_)
+                        : is_exempt() ? budget().take()
+                                      : budget().take_for_dialing(*this);
   if (!place) return;
   // The first wait in line is no fault of the peer's.
   if (attempts_ == 0) deadline_ = now() + peer_timeout();
-  if (attempts_ <= kMostDoublings) ++attempts_;
   time_attempt();
   const Address& own = factory_.address();
   const Result<> started = [&]() -> Result<> {
@@ -104,6 +103,7 @@ void Connector::take_turn(Budget::Place place) {
 }
 
 void Connector::time_attempt() {
+  if (attempts_ <= kMostDoublings) ++attempts_;
   // One that has waited in line past the deadline still gets a turn.
   const Milliseconds left = deadline_ - now();
   const Milliseconds turn = jittered(kFirstTurn << (attempts_ - 1));
@@ -121,14 +121,14 @@ Result<> Connector::on_address(Connection& connection) {
 }
 
 Result<> Connector::on_route(Connection& connection) {
-  needs_new_route_ = !factory_.listener().paths().keep(connection.id()) && !needs_new_route_;
+  needs_new_route_ = !factory_.listener().paths().keep(connection.id());
   if (needs_new_route_) return fail(FI_WEFT_E_ROUTE_UNRESOLVED);
   WEFT_TRY(create_queue_pair(connection.id(), *attempt_));
   ++epoch_;
   // A passive endpoint answers when its application does, which rdma_cm bounds by itself.
   if (is_introducing_) timer_.stop();
   // A link's own receives are posted only once it is accepted, since nobody would be there to take
-  // the flushed ones of an attempt that fails. On iWARP the peer waits for us anyway.
+  // the flushed ones of an attempt that fails. On iWARP the peer waits for our opening.
   const verbs::Port& port = factory_.interface().domain().port();
   return connection.request(
       own_hello(*attempt_, is_introducing_ ? factory_.introduction() : Bytes()).bytes(),
@@ -145,14 +145,13 @@ Result<> Connector::on_accepted(Bytes private_data) {
   return let_peer_speak();
 }
 
-/// On iWARP the device of the end that accepted sends nothing until it has heard from ours.
+/// On iWARP the end that accepted may not send first, and mustn't send before we have receives.
 Result<> Connector::let_peer_speak() const {
   if (!factory_.interface().domain().port().is_iwarp()) return {};
   ibv_sge nothing = {};
-  ibv_send_wr empty_write = {.sg_list = &nothing, .opcode = IBV_WR_RDMA_WRITE};
+  ibv_send_wr opening = {.sg_list = &nothing, .opcode = IBV_WR_SEND};
   ibv_send_wr* refused = nullptr;
-  return check_status(FI_WEFT_E_POST_SEND,
-                      ibv_post_send(live_->queue_pair(), &empty_write, &refused));
+  return check_status(FI_WEFT_E_POST_SEND, ibv_post_send(live_->queue_pair(), &opening, &refused));
 }
 
 void Connector::on_failure(Connection& connection, Error error, Bytes private_data) {
@@ -162,7 +161,7 @@ void Connector::on_failure(Connection& connection, Error error, Bytes private_da
     if (is_stillborn && ++stillborn_links_ > kMostStillborn) return end(error);
     return on_link_lost(error);
   }
-  if (needs_new_route_) {
+  if (std::exchange(needs_new_route_, false) && now() < deadline_) {
     turn_ = std::move(attempt_->place);
     attempt_.reset();
     return attempt();
@@ -189,6 +188,7 @@ void Connector::on_rejected(Bytes private_data) {
 void Connector::on_attempt_failed(Error error, bool peer_is_there) {
   cancel_attempt();
   last_error_ = error;
+  if (attempts_ == 0) deadline_ = now() + peer_timeout();
   if (is_introducing_ || (!peer_is_there && is_final(error))) return end(error);
   enter(State::kPausing, std::min(jittered(pause_), deadline_ - now()));
   pause_ = std::min(pause_ * 2, kLongestPause);
@@ -215,10 +215,13 @@ void Connector::on_timer() {
   if (state_ == State::kLinked) return on_link_lost(Error(FI_WEFT_E_PEER_TIMEOUT));
   if (state_ == State::kInLine || (state_ == State::kPausing && now() < deadline_))
     return attempt();
-  if (state_ == State::kDialing && now() < deadline_)
-    return budget().has_waiters() && !is_exempt() ? on_attempt_failed(last_error_, true)
-                                                  : time_attempt();
-  factory_.listener().paths().forget(key_.peer);
+  // After two turns without an answer, the path that was kept for the peer may be at fault.
+  const bool had_path = attempts_ > 2 && factory_.listener().paths().forget(key_.peer);
+  if (state_ == State::kDialing && now() < deadline_) {
+    const bool makes_way = !is_exempt() && budget().has_waiters();
+    return makes_way || (had_path && !is_introducing_) ? on_attempt_failed(last_error_, true)
+                                                       : time_attempt();
+  }
   WEFT_WARN("%s wasn't reached within FI_WEFT_PEER_TIMEOUT: %s", key_.peer.text().c_str(),
             last_error_.sentence().c_str());
   end(Error(FI_WEFT_E_PEER_TIMEOUT));
@@ -271,6 +274,8 @@ Result<> Connector::accept_introduction(verbs::CmId id, const rdma_conn_param& r
 Result<> Connector::accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
                            Bytes application_data) {
   std::unique_ptr<Link> link = WEFT_TRY(make_link(turn_ ? std::move(turn_) : budget().take()));
+  link->awaits_opening = factory_.interface().domain().port().is_iwarp();
+  if (link->awaits_opening) WEFT_TRY(link->window.add_one_use_buffer());
   WEFT_TRY(create_queue_pair(id, *link));
   // The old link stops before the new one starts, so that their frames can't interleave.
   if (live_ != nullptr) drop(*live_);
@@ -302,6 +307,7 @@ Result<> Connector::create_queue_pair(verbs::CmId& id, Link& link) const {
 }
 
 PrivateData Connector::own_hello(const Link& link, Bytes application_data) const {
+  const FlushPage& page = factory_.interface().flush_page();
   return PrivateData(Hello{
       .role = is_introducing_ ? Role::kIntroduction : key_.peer_role,
       .rma_by_message = factory_.options().rma_by_message,
@@ -316,7 +322,8 @@ PrivateData Connector::own_hello(const Link& link, Bytes application_data) const
       .application_data = application_data,
       .negotiates = true,
       .window = static_cast<uint8_t>(link.window.announced()),
-      .flush_key = factory_.interface().flush_page().remote_key(),
+      .flush_target = FlushTarget{page.address(), page.remote_key()},
+      .resumes = &link == live_ ? link.awaits_resume : has_had_link_,
   });
 }
 
@@ -325,7 +332,7 @@ void Connector::learn(const Hello& hello) {
   if (peer_incarnation_ != 0) return;
   peer_incarnation_ = hello.incarnation;
   terms_ = {hello.buffer_size, hello.rma_by_message, hello.negotiates, hello.window != 0,
-            hello.flush_key};
+            hello.flush_target};
   if (is_introducing_) {
     epoch_ = 1;
     key_.peer = key_.peer.with_port(hello.port);
@@ -337,6 +344,7 @@ void Connector::learn(const Hello& hello) {
 Result<> Connector::hand_over(std::unique_ptr<Link> link, const Hello& hello) {
   enter(State::kLinked, peer_timeout());  // For the handshake's last message.
   link->number = link->queue_pair()->qp_num;
+  link->awaits_resume = std::exchange(has_had_link_, true) || hello.resumes;
   link->peer_window = terms_.has_flow_control ? std::max(hello.window, kSmallestWindow) : 0;
   link->place.enter(Budget::Place::Stage::kLinked);
   live_ = link.release();

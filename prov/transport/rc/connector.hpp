@@ -30,7 +30,7 @@ struct PeerTerms {
   bool rma_by_message = false;
   bool negotiates = false;
   bool has_flow_control = false;
-  std::optional<uint32_t> flush_key;
+  std::optional<FlushTarget> flush_target;
 };
 
 struct WithNews;
@@ -119,8 +119,9 @@ class Connector final : public SetHook,
   State state_ = State::kIdle;
   Patience patience_ = Patience::kUntilTimeout;
   bool is_introducing_ = false;  // The application has yet to see FI_CONNECTED.
+  bool has_had_link_ = false;
   bool needs_new_route_ = false;
-  uint8_t attempts_ = 0;  // Since dial(), up to a few.
+  uint8_t attempts_ = 0;         // Since dial(), up to a few.
   uint8_t stillborn_links_ = 0;  // In a row: accepted by the peer, but never established.
   /// Grows with every attempt of either end, so that a late request can't displace a newer link.
   uint32_t epoch_ = 0;

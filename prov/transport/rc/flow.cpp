@@ -18,6 +18,7 @@ uint32_t Lane::frames_in_window() const {
 [[gnu::noinline]] bool Lane::has_credit(bool is_owed, bool may_take_last) {
   if (window_ == 0 || frames_in_window() + (may_take_last ? 0 : 1) < window_) [[likely]]
     return true;
+  if (may_take_last && last_place_ == sent_ + 1) return true;
   // Our application may not poll again for an hour, and the device keeps trying without it.
   if (credit_ == Credit::kOverdrawn || (is_owed && !is_iwarp())) return true;
   if (credit_ == Credit::kAvailable) credit_ = Credit::kAwaited;
@@ -67,14 +68,13 @@ void Lane::announce_window() {
 
 /// What a frame of the present link says about the two windows.
 Result<> Lane::hear_of_room(Link& link, const wire::Header& header, uint32_t heard_before) {
-  if (!link.is_usable) {
-    const auto lock = interface().lock_control();
-    link.connection.note_traffic();
-  }
   if (window_ == 0) return {};
   bool has_moved = (heard_ ^ heard_before) >> wire::kAckShift != 0;
   if (wire::type_of(header.control) == Type::kAck && header.data != window_) {
     if (header.data < kSmallestWindow || header.data > UINT16_MAX) return fail(FI_WEFT_E_MALFORMED);
+    // A narrower window may be overfull, but the peer still keeps the last place of the old one.
+    if (((sent_ - (heard_before >> wire::kAckShift)) & kCountMask) < window_ && !link.awaits_resume)
+      last_place_ = sent_ + 1;
     window_ = header.data;
     short_window_ = window_ - 1;
     short_credits_ = 0;

@@ -10,18 +10,18 @@
 
 namespace weft::rc {
 
-/// Its address, for both purposes, is zero, so that a key alone names it.
 class FlushPage {
  public:
   Result<> pin(ibv_pd* domain, const verbs::Port& port) {
     const unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ |
                             (port.is_iwarp() ? unsigned{IBV_ACCESS_REMOTE_WRITE} : 0);
     page_ = WEFT_TRY(Pages::map(1));
-    region_.reset(ibv_reg_mr_iova(domain, page_.bytes(), 1, 0, access));
+    region_.reset(ibv_reg_mr(domain, page_.bytes(), 1, access));
     if (region_ == nullptr) return fail(FI_WEFT_E_REGISTER, errno);
     return {};
   }
 
+  uint64_t address() const { return page_.range().begin; }
   uint32_t local_key() const { return region_->lkey; }
   uint32_t remote_key() const { return region_->rkey; }
 

@@ -55,18 +55,16 @@ Geometry::Geometry(const Domain& domain, uint32_t depth, bool single_peer)
   if (port.shares_receives()) {
     const bool grows = !single_peer && depth >= kSmallestToGrow;
     receive_capacity = at_most(depth * (grows ? kMostGrowth : 1), receive_limit(port));
-    receive_entries = static_cast<int>(receive_capacity);
   } else {
-    // Each link has its least window, and on iWARP an opening write.
-    const uint32_t least = Windows::least(false);
-    links = at_most(links, port.device.max_cqe / 4 / static_cast<int>(least + 1));
+    // Each link has its least window. On iWARP it has an opening too, to send or to receive.
+    const uint32_t least = Windows::least(false) + (port.is_iwarp() ? 1 : 0);
+    links = at_most(links, port.device.max_cqe / 4 / static_cast<int>(least));
     receive_capacity = least * links + 2 * depth;
-    receive_entries = static_cast<int>(receive_capacity + links);
   }
   links = std::max(links, 2U);
-  send_slots = std::min(kMostSlots, port.device.max_cqe - receive_entries);
+  send_slots = std::min(kMostSlots, port.device.max_cqe - static_cast<int>(receive_capacity));
 
-  // The drain marker, or on iWARP the opening write and a flush behind a full queue.
+  // The drain marker, or on iWARP the opening and a flush behind a full queue.
   const int extra = port.is_iwarp() ? 2 : 1;
   link_depth = at_most(domain.settings().send_queue, port.device.max_qp_wr - extra);
   link_capacity = link_depth + extra;

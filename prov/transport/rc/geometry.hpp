@@ -22,8 +22,7 @@ struct Geometry {
   uint32_t links;          ///< The budget.
   uint32_t link_depth;     ///< The requests of a lane on its link, and
   uint32_t link_capacity;  ///< with the link's own.
-  int receive_entries;     ///< Of the hardware CQ, with those that no lane counts, and
-  int send_slots;          ///< for the lanes to share.
+  int send_slots;          ///< Of the hardware CQ, for the lanes to share.
 };
 
 }  // namespace weft::rc

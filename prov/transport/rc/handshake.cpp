@@ -18,7 +18,8 @@ constexpr std::array<uint8_t, 2> kMagic = {0xF7, 'W'};
 constexpr uint16_t kRmaByMessage = 1;
 constexpr uint16_t kNegotiates = 2;
 constexpr uint16_t kFlowControl = 4;
-constexpr uint16_t kFlushKey = 8;
+constexpr uint16_t kFlushTarget = 8;
+constexpr uint16_t kResumes = 16;
 constexpr uint32_t kSmallestBuffer = 4096;
 
 /// Every version begins with the magic and its number.
@@ -46,6 +47,12 @@ struct WireResumption {
   little_uint32_t epoch;
 };
 static_assert(sizeof(WireResumption) == 12);
+
+struct WireFlushTarget {
+  little_uint64_t address;
+  little_uint32_t key;
+};
+static_assert(sizeof(WireFlushTarget) == 12);
 
 struct WireRejection {
   Preamble preamble;
@@ -77,13 +84,14 @@ PrivateData::PrivateData(const Hello& hello) {
   const WireResumption resumption = {hello.peer_incarnation, hello.epoch};
   const Bytes rest =
       hello.role == Role::kIntroduction ? hello.application_data : bytes_of(resumption);
-  const little_uint32_t key = hello.flush_key.value_or(0);
-  const bool has_key = hello.flush_key && rest.size() + sizeof key <= kConnectionDataLimit;
+  const bool has_target =
+      hello.flush_target && rest.size() + sizeof(WireFlushTarget) <= kConnectionDataLimit;
   const WireHello wire = {
       .preamble = {.kind = std::to_underlying(hello.role)},
       .features = static_cast<uint16_t>(
           (hello.rma_by_message ? kRmaByMessage : 0) | (hello.negotiates ? kNegotiates : 0) |
-          (hello.window != 0 ? kFlowControl : 0) | (has_key ? kFlushKey : 0)),
+          (hello.window != 0 ? kFlowControl : 0) | (has_target ? kFlushTarget : 0) |
+          (hello.resumes ? kResumes : 0)),
       .port = hello.port,
       .buffer_size = hello.buffer_size,
       .source_context = hello.source_context,
@@ -93,7 +101,9 @@ PrivateData::PrivateData(const Hello& hello) {
       .incarnation = hello.incarnation,
   };
   size_ = concatenate(bytes_, bytes_of(wire), rest);
-  if (has_key) size_ += concatenate(std::span(bytes_).subspan(size_), bytes_of(key), {});
+  if (!has_target) return;
+  const WireFlushTarget target = {hello.flush_target->address, hello.flush_target->key};
+  size_ += concatenate(std::span(bytes_).subspan(size_), bytes_of(target), {});
 }
 
 PrivateData::PrivateData(const Rejection& rejection) {
@@ -127,6 +137,7 @@ Result<Hello> parse_hello(Bytes private_data) {
       .incarnation = wire.incarnation,
       .negotiates = (wire.features & kNegotiates) != 0,
       .window = (wire.features & kFlowControl) != 0 ? wire.window : uint8_t{0},
+      .resumes = (wire.features & kResumes) != 0,
   };
   if (hello.role == Role::kIntroduction) {
     hello.application_data = WEFT_TRY(application_data(private_data, wire.data_length));
@@ -136,10 +147,11 @@ Result<Hello> parse_hello(Bytes private_data) {
     hello.peer_incarnation = resumption.peer_incarnation;
     hello.epoch = resumption.epoch;
   }
-  if ((wire.features & kFlushKey) != 0) {
-    if (hello.application_data.size() + sizeof(uint32_t) > kConnectionDataLimit)
+  if ((wire.features & kFlushTarget) != 0) {
+    if (hello.application_data.size() + sizeof(WireFlushTarget) > kConnectionDataLimit)
       return fail(FI_WEFT_E_MALFORMED);
-    hello.flush_key = WEFT_TRY(take<little_uint32_t>(private_data));
+    const auto target = WEFT_TRY(take<WireFlushTarget>(private_data));
+    hello.flush_target = {target.address, target.key};
   }
   return hello;
 }

@@ -28,6 +28,14 @@ enum class Role : uint8_t {
   kIntroduction,  ///< A passive endpoint: this is fi_connect, or the answer to it.
 };
 
+/// A byte that the peer may read.
+struct FlushTarget {
+  bool operator==(const FlushTarget&) const = default;
+
+  uint64_t address = 0;
+  uint32_t key = 0;
+};
+
 /// A request or an acceptance, as its sender sees things.
 struct Hello {
   Role role = Role::kPeer;
@@ -51,8 +59,10 @@ struct Hello {
   /// The frames that the sender has room for on this link. Zero if it has no flow control, and so
   /// doesn't park its links either.
   uint8_t window = 0;
-  /// Grants a read of one byte at address zero. It is left out where there is no room for it.
-  std::optional<uint32_t> flush_key;
+  /// It is left out where there is no room for it.
+  std::optional<FlushTarget> flush_target;
+  /// The sender has had a link in this session, so both ends begin this one with a resume.
+  bool resumes = false;
 };
 
 enum class Refusal : uint8_t {

@@ -27,7 +27,7 @@ constexpr uint64_t kLongestTransfer = uint64_t{1} << 30;
 
 Interface::Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry)
     : send_pool_(domain, events_, geometry.frame_size, geometry.send_slots,
-                 geometry.receive_entries),
+                 static_cast<int>(geometry.receive_capacity)),
       ring_(domain.protection(), geometry.frame_size, domain.port().shares_receives(),
             geometry.receive_depth, geometry.receive_capacity),
       windows_(ring_, geometry.receive_depth, domain.port().device.max_qp_wr),
@@ -59,7 +59,7 @@ Result<std::optional<uint32_t>> Interface::pin_buffers() {
 }
 
 Result<> Interface::open_queues() {
-  WEFT_TRY(events_.open(domain_.port().context, geometry_.receive_entries + geometry_.send_slots));
+  WEFT_TRY(events_.open(domain_.port().context, geometry_.receive_capacity + geometry_.send_slots));
   WEFT_TRY(ring_.start());
   return watch_.start(domain_.port().context);
 }
@@ -74,7 +74,7 @@ ibv_qp_init_attr Interface::link_attributes() const {
       .recv_cq = events_.queue().get(),
       .srq = ring_.queue(),
       .cap = {.max_send_wr = geometry_.link_capacity,
-              .max_recv_wr = ring_.is_shared() ? 0 : windows_.most(),
+              .max_recv_wr = ring_.is_shared() ? 0 : windows_.most() + 1,
               .max_send_sge = 1,
               .max_recv_sge = ring_.is_shared() ? 0U : 1U,
               .max_inline_data = static_cast<uint32_t>(send_pool_.inline_limit())},

@@ -126,11 +126,14 @@ void Lane::post_probe() {
 
 /// A peer that has named no byte gets an empty read.
 Packet* Lane::make_flush(Delivery delivery) {
-  const std::optional<uint32_t>& key = connector_.terms().flush_key;
-  Packet* packet = make_packet(Kind::kFlush, key ? 1 : 0, false, delivery);
+  const std::optional<FlushTarget>& target = connector_.terms().flush_target;
+  Packet* packet = make_packet(Kind::kFlush, target ? 1 : 0, false, delivery);
   if (packet == nullptr) return nullptr;
-  packet->rdma = {.local_key = interface().flush_page().local_key(),
-                  .remote_key = key.value_or(0),
+  const FlushPage& page = interface().flush_page();
+  packet->rdma = {.local = page.address(),
+                  .remote = target.value_or(FlushTarget()).address,
+                  .local_key = page.local_key(),
+                  .remote_key = target.value_or(FlushTarget()).key,
                   .serial = delivery.tracker != nullptr ? ++transfers_ : 0};
   return packet;
 }
@@ -405,6 +408,16 @@ void Lane::receive(Link& link, wire::Bytes bytes) {
 }
 
 Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
+  if (!link.is_usable && &link == link_) [[unlikely]] {
+    const auto lock = interface().lock_control();
+    link.connection.note_traffic();
+  }
+  if (std::exchange(link.awaits_opening, false)) [[unlikely]] {
+    if (!bytes.empty()) return fail(FI_WEFT_E_MALFORMED);
+    if (&link == link_) check_usable();
+    try_to_resume();
+    return {};
+  }
   if (bytes.size() < sizeof(wire::Header)) return fail(FI_WEFT_E_MALFORMED);
   const auto& header = *reinterpret_cast<const wire::Header*>(bytes.data());
   const uint32_t control = header.control;

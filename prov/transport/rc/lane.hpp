@@ -201,6 +201,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void run_parked();
 
   // repair.cpp
+  void check_usable();
   void take_link(Link& link);
   void mark_links();
   void on_drained(Link& link);
@@ -247,6 +248,8 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   uint32_t depth_;
   uint32_t buffers_held_ = 0;
   uint32_t received_at_keepalive_ = 0;
+  std::optional<uint32_t>
+      last_place_;             // The number of a frame that an earlier window has room for.
   uint32_t announced_at_ = 0;  // The frame that last asked the peer to confirm a narrower window.
   Milliseconds parked_since_ = 0;
   uint64_t transfers_ = uint64_t{1} << 32;   // Above every frame's number.

@@ -53,12 +53,14 @@ struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
   uint8_t peer_window = 0;             ///< From the peer's hello.
   uint8_t ticks = 0;                   ///< Since it came, began to park, or failed.
   Parking parking = Parking::kNo;
-  bool is_usable = false;      ///< The lane has heard that it is established.
-  bool awaits_resume = false;  ///< The peer's.
-  bool is_marked = false;      ///< The drain marker has been posted.
-  bool vouches = false;        ///< Its next failure shows that all before it succeeded.
-  bool is_proven = false;      ///< A request has succeeded on it.
-  bool is_stale = false;       ///< It has drained, and may be destroyed.
+  bool is_usable = false;       ///< The lane has heard that it is established.
+  bool awaits_opening = false;  ///< iWARP: the caller's empty frame, which says that we may send.
+  bool awaits_resume = false;   ///< The peer's.
+  bool is_marked = false;       ///< The drain marker has been posted.
+  bool vouches = false;         ///< Its next failure shows that all before it succeeded.
+  bool has_refused = false;     ///< To post a request.
+  bool is_proven = false;       ///< A request has succeeded on it.
+  bool is_stale = false;        ///< It has drained, and may be destroyed.
 
   /// The device will fill no more receives for it.
   std::atomic<bool> has_last_receive = false;

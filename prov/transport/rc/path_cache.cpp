@@ -22,7 +22,7 @@ bool PathCache::keep(const verbs::CmId& id) try {
   paths_.try_emplace(id.peer_address().with_port(0), *path);
   return path->path.qosclass_sl == resolved;
 } catch (const std::bad_alloc&) {
-  return !domain_.settings().service_level;
+  return true;  // The subnet manager's service level works too.
 }
 
 }  // namespace weft::rc

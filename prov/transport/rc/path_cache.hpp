@@ -19,8 +19,8 @@ class PathCache {
   /// Keeps the id's route. False if that lacks FI_WEFT_SERVICE_LEVEL, which the next id will have:
   /// rdma_cm can't change a route.
   bool keep(const verbs::CmId& id);
-  /// The path may have changed.
-  void forget(const Address& peer) { paths_.erase(peer.with_port(0)); }
+  /// The path may have changed. False if none was kept.
+  bool forget(const Address& peer) { return paths_.erase(peer.with_port(0)) != 0; }
 
  private:
   const Domain& domain_;

@@ -33,10 +33,7 @@ void Lane::read_news() {
   while (Link* fresh = connector_.take_new_link()) take_link(*fresh);
   if (link_ != nullptr && link_->connection.state() == Connection::State::kEnded)
     break_link(*link_);
-  if (link_ != nullptr) {
-    link_->is_usable = link_->connection.state() == Connection::State::kEstablished;
-    route_frames();
-  }
+  if (link_ != nullptr) check_usable();
 
   if (interface_.failure()) return abandon(interface_.failure());
   const Error ending = connector_.ending();
@@ -45,6 +42,12 @@ void Lane::read_news() {
   // The connector may have failed to accept a link, and be left with none.
   if (link_ == nullptr && draining_.empty() && has_had_link_) seek_link();
   try_to_resume();
+}
+
+void Lane::check_usable() {
+  link_->is_usable =
+      link_->connection.state() == Connection::State::kEstablished && !link_->awaits_opening;
+  route_frames();
 }
 
 void Lane::take_link(Link& link) {
@@ -60,9 +63,9 @@ void Lane::take_link(Link& link) {
   terms_.rma_by_message = terms.rma_by_message;
   terms_.negotiates = terms.negotiates;
 
-  link.awaits_resume = std::exchange(has_had_link_, true);
   if (link.awaits_resume) due_ |= kResume;
-  if (link.awaits_resume && !was_parked_) ++connector_.factory().statistics().reconnects;
+  if (std::exchange(has_had_link_, true) && !was_parked_)
+    ++connector_.factory().statistics().reconnects;
   is_wanted_ = true;
 
   // A resume takes a buffer but isn't counted, so it narrows the window until the peer next names
@@ -72,6 +75,7 @@ void Lane::take_link(Link& link) {
   own_window_ = window_ != 0 ? link.window.announced() : 0;
   tally_.until_count = fresh_tally_.until_count = link.awaits_resume ? 1 : link.window.period();
   credit_ = Credit::kAvailable;
+  last_place_.reset();
   due_ &= ~kWindow;
 }
 
@@ -91,7 +95,7 @@ void Lane::break_link(Link& link) {
 // once it has met one, and so waits for ever for earlier requests that it would have to repeat.
 void Lane::recall_failed() {
   for (const Packet* packet = log_.front(); packet != nullptr; packet = packet->next) {
-    const bool uses_own_key = !packet->is_send() && packet->rdma.local != 0;
+    const bool uses_own_key = packet->is_transfer() && packet->rdma.local != 0;
     if (link_ != nullptr && uses_own_key && packet->tracker != nullptr && packet->tracker->error)
       break_link(*link_);
   }

@@ -114,8 +114,7 @@ void SendPool::chain(Packet& packet, bool signalled) {
   piece = {.addr = reinterpret_cast<uintptr_t>(packet.bytes()), .length = packet.length};
   if (packet.buffer != nullptr) {
     piece.lkey = packet.buffer->key;
-  } else if (!packet.is_send() &&
-             (packet.rdma.local != 0 || packet.state.kind == Packet::Kind::kFlush)) {
+  } else if (!packet.is_send() && packet.rdma.local != 0) {
     piece.addr = packet.rdma.local;
     piece.lkey = packet.rdma.local_key;
   } else if (packet.length != 0) {

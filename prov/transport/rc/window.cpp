@@ -25,7 +25,7 @@ Windows::Windows(ReceiveRing& ring, uint32_t depth, uint32_t deepest)
       least_(least(ring.is_shared())),
       spare_(depth - std::min(depth, ring.slack() + 2 * least_)),
       most_(std::min(least_ + spare_,
-                     ring.is_shared() ? kWidestShared : std::min(kWidestOwn, deepest))) {}
+                     ring.is_shared() ? kWidestShared : std::min(kWidestOwn, deepest - 1))) {}
 
 uint32_t Windows::least(bool is_shared) { return kSmallestWindow + (is_shared ? 1 : 0); }
 

@@ -56,6 +56,8 @@ class Window : public Hook<Widened>, public Hook<Fresh>, Immovable {
   ~Window();
 
   Result<> open();
+  /// For a frame that takes no place in the window.
+  Result<> add_one_use_buffer() { return hold(1) ? Result<>() : fail(FI_WEFT_E_NO_MEMORY); }
   /// Posts the buffers that the link's own queue is still to get.
   Result<> post();
   /// The worker has the link.

@@ -10,6 +10,7 @@ struct crowd {
   struct node* senders[kSenders];
   uint64_t sent[kSenders];
   uint64_t received[kSenders];
+  uint64_t most_on_their_way[kSenders];
   uint64_t buffers[kPosted];
   uint64_t pinned_by_senders;
 };
@@ -41,6 +42,8 @@ static size_t flood_once(struct crowd* crowd, size_t first, size_t end) {
            0)
       ++crowd->sent[i];
     assert_returns(result, -FI_EAGAIN);
+    const uint64_t on_their_way = crowd->sent[i] - crowd->received[i];
+    if (on_their_way > crowd->most_on_their_way[i]) crowd->most_on_their_way[i] = on_their_way;
   }
   struct fi_cq_tagged_entry entries[kEntries];
   const ssize_t count = fi_cq_read(crowd->receiver->rx_cq, entries, kEntries);
@@ -88,14 +91,14 @@ TEST(senders_that_flood_a_polling_receiver_never_find_it_not_ready_and_share_it_
 }
 
 TEST(a_sender_that_comes_late_gets_the_buffers_of_those_that_have_gone_quiet) {
-  enum { kTurn = 4000, kWide = 24 };
+  enum { kTurn = 4000, kWide = 32 };
   struct crowd* crowd = gather_crowd();
   for (size_t i = 0; i < kSenders; ++i) {
     for (size_t taken = 0; taken < kTurn; taken += kTurn / 40) {
       flood(crowd, i, i + 1, kTurn / 40);
       for (size_t quiet = 0; quiet < i; ++quiet) fi_cq_read(crowd->senders[quiet]->tx_cq, NULL, 0);
     }
-    assert_true(crowd->sent[i] - crowd->received[i] + kEntries >= kWide);
+    assert_true(crowd->most_on_their_way[i] >= kWide);
     AWAIT((flood_once(crowd, 0, 0), crowd->received[i] == crowd->sent[i]));
   }
   assert_int_equal(device_counters().rnr_waits, 0);

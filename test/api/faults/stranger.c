@@ -95,6 +95,7 @@ struct stranger* call_node(const struct node* node, struct bytes private_data) {
   const enum rdma_cm_event_type outcome = next_cm_event(stranger);
   stranger->accepted = outcome == RDMA_CM_EVENT_ESTABLISHED;
   if (!stranger->accepted) assert_int_equal(outcome, RDMA_CM_EVENT_REJECTED);
+  if (stranger->accepted && on_iwarp()) say(stranger, (struct bytes){0});
   return stranger;
 }
 

@@ -19,13 +19,22 @@ bool on_iwarp(void) {
   return is_iwarp;
 }
 
-bool links_own_their_receives(void) {
-  enum { kBroadcom = 0x14e4 };
+static struct ibv_device_attr attributes(void) {
   struct ibv_context* context = open_device();
   struct ibv_device_attr attr;
   assert_ok(ibv_query_device(context, &attr));
   ibv_close_device(context);
-  return on_iwarp() || attr.max_srq == 0 || attr.vendor_id == kBroadcom;
+  return attr;
+}
+
+static bool on_broadcom(void) { return attributes().vendor_id == 0x14e4; }
+
+bool links_own_their_receives(void) {
+  return on_iwarp() || on_broadcom() || attributes().max_srq == 0;
+}
+
+void require_unsignalled_requests(void) {
+  if (on_broadcom()) skip_because("on Broadcom a plain endpoint signals every request");
 }
 
 bool has_inline_data(void) {

@@ -7,6 +7,7 @@ bool on_iwarp(void);
 /// Whether weft gives each link receive buffers of its own.
 bool links_own_their_receives(void);
 bool has_inline_data(void);
+void require_unsignalled_requests(void);
 
 // These skip the test on iWARP.
 void require_datagrams(void);
