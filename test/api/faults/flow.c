@@ -108,6 +108,7 @@ TEST(a_sender_that_comes_late_gets_the_buffers_of_those_that_have_gone_quiet) {
 TEST(quiet_peers_that_all_send_at_once_find_room_the_next_time) {
   enum { kPeers = 150, kBurst = 2 };
   require_softnic();
+  if (links_own_their_receives()) skip_because("only a shared receive queue grows after a burst");
   assert_ok(allow_many_descriptors());
   struct node* receiver = open_node(OPTIONS());
   set_variable("FI_WEFT_RECEIVE_QUEUE", "8");
