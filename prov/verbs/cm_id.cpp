@@ -286,7 +286,8 @@ void CmId::shorten_not_ready_delay() {
 }
 
 Result<> CmId::reject(std::span<const std::byte> private_data) {
-  if (rdma_reject(id_, private_data.data(), static_cast<uint8_t>(private_data.size())) == 0) return {};
+  if (rdma_reject(id_, private_data.data(), static_cast<uint8_t>(private_data.size())) == 0)
+    return {};
   return fail(FI_WEFT_E_REJECT, errno);  // Not worth a warning: the caller may have gone already.
 }
 

@@ -14,8 +14,8 @@ constexpr uint32_t kLargestBatch = 32;
 }  // namespace
 
 // Spent buffers wait for a full batch, so it must be a small part of the queue.
-ReceiveRing::ReceiveRing(memory::Protection domain, size_t buffer_size, bool is_shared, uint32_t depth,
-                         uint32_t capacity)
+ReceiveRing::ReceiveRing(memory::Protection domain, size_t buffer_size, bool is_shared,
+                         uint32_t depth, uint32_t capacity)
     : until_repost_(is_shared ? static_cast<int>(std::clamp(depth / 8, 1U, kLargestBatch)) : 1),
       batch_(until_repost_),
       is_shared_(is_shared),
