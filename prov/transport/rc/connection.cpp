@@ -21,7 +21,9 @@ Result<> Connection::dial(const Address& source, const Address& peer, uint32_t t
 
 Result<> Connection::request(Bytes private_data, bool holds_reply) {
   enter(State::kRequesting);
-  return id_.connect(domain_.port(), domain_.settings(), private_data, holds_reply);
+  WEFT_TRY(id_.connect(domain_.port(), domain_.settings(), private_data, holds_reply));
+  awaits_answer_ = true;
+  return {};
 }
 
 Result<> Connection::accept(Bytes private_data) {
@@ -45,6 +47,7 @@ void Connection::end() {
 }
 
 void Connection::on_cm_event(const verbs::CmEvent& event) {
+  awaits_answer_ = false;
   if (owner_ == nullptr) return;
   const Result<> advanced = advance(event);
   if (advanced) return;

@@ -59,8 +59,10 @@ class Connection final : verbs::CmHandler, Immovable {
   void note_traffic();
   /// Fails the queue pair, which flushes it, and tells the peer.
   void end();
-  /// The owner hears nothing more.
-  void disown() { owner_ = nullptr; }
+  /// With null, nobody hears any more of it.
+  void set_owner(Owner* owner) { owner_ = owner; }
+  /// Destroying it now would block until the peer answers our request.
+  bool would_block_destruction() const { return awaits_answer_ && domain_.port().is_iwarp(); }
 
  private:
   void on_cm_event(const verbs::CmEvent& event) override;
@@ -70,6 +72,7 @@ class Connection final : verbs::CmHandler, Immovable {
   Domain& domain_;
   Owner* owner_;
   std::atomic<State> state_ = State::kIdle;
+  bool awaits_answer_ = false;
   // What the caller asked for.
   uint8_t responder_resources_ = 0;
   uint8_t initiator_depth_ = 0;

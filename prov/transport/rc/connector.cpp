@@ -113,6 +113,8 @@ void Connector::time_attempt() {
 void Connector::cancel_attempt() {
   unlist<InLine>(*this);
   turn_ = {};
+  if (attempt_ != nullptr && attempt_->connection.would_block_destruction())
+    factory_.interface().canceled_calls().add(std::move(attempt_));
   attempt_.reset();
 }
 
@@ -244,7 +246,7 @@ bool Connector::outranks(const Hello& hello) const {
 void Connector::answer(verbs::CmId id, const rdma_conn_param& request, const Hello& hello) {
   if (outranks(hello)) return refuse_request(std::move(id), Refusal::kCrossed);
   const bool is_new = state_ == State::kIdle && epoch_ == 0;
-  if (attempt_ != nullptr) {
+  if (attempt_ != nullptr && !attempt_->connection.would_block_destruction()) {
     // The caller's link takes the place of our own attempt.
     turn_ = std::move(attempt_->place);
     attempt_.reset();
@@ -383,7 +385,7 @@ void Connector::drop(Link& link) {
   if (&link != live_) return;
   enter(State::kIdle);
   live_ = nullptr;
-  link.connection.disown();
+  link.connection.set_owner(nullptr);
   link.connection.end();
   link.place.enter(Budget::Place::Stage::kLeaving);
   factory_.interface().post_news(*this);

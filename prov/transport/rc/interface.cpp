@@ -43,6 +43,11 @@ Interface::Interface(Domain& domain, transport::InterfaceUser& user, const Geome
           verbs::Timer::calling<&Interface::on_keepalive_timer>(domain.fabric().events(), *this)),
       watch_(domain.fabric().events(), *this) {}
 
+Interface::~Interface() {
+  const auto lock = lock_control();
+  canceled_calls_.clear();
+}
+
 Result<std::optional<uint32_t>> Interface::pin_buffers() {
   Result<> pinned = ring_.pin_buffers();
   if (pinned) pinned = send_pool_.pin_buffers(geometry_.send_buffers);

@@ -5,6 +5,7 @@
 #include <array>
 #include <mutex>
 
+#include "transport/rc/canceled_calls.hpp"
 #include "transport/rc/flush_page.hpp"
 #include "transport/rc/geometry.hpp"
 #include "transport/rc/lane.hpp"
@@ -16,6 +17,7 @@ namespace weft::rc {
 class Interface final : public transport::Interface, verbs::DeviceHandler {
  public:
   Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry);
+  ~Interface();
   /// Pins the buffers. If that fails, the result is a smaller depth for another interface to try.
   Result<std::optional<uint32_t>> pin_buffers();
   /// Every lane's user will be a `User`.
@@ -81,6 +83,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   void post_failure(Error error);
   void post_shortage() { events_.send_mail(kShortage); }
   Budget& budget() { return budget_; }
+  CanceledCalls& canceled_calls() { return canceled_calls_; }
   bool is_port_down() const { return is_port_down_; }
 
  private:
@@ -151,6 +154,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
 
   // Under the control mutex.
   List<Connector, WithNews> news_;
+  CanceledCalls canceled_calls_;
   Error posted_failure_;
   bool is_port_down_ = false;
 
