@@ -11,6 +11,7 @@
 #include "base/log.hpp"
 #include "verbs/event_thread.hpp"
 #include "verbs/faults.hpp"
+#include "verbs/pipe_signal.hpp"
 #include "verbs/port.hpp"
 
 namespace weft::verbs {
@@ -121,6 +122,7 @@ Result<CmId> CmId::create(EventThread& thread, CmHandler* handler, rdma_port_spa
 void CmId::reset() {
   if (id_ == nullptr) return;
   const auto lock = thread_->lock();
+  const PipeSignalGuard quiet;
   return_queue_pair();
   if (id_->qp != nullptr) rdma_destroy_qp(id_);
   const ForkGuard guard;
@@ -248,6 +250,7 @@ Result<> CmId::connect(const Port& port, const Settings& settings,
   rdma_conn_param parameters = connection_parameters(port, private_data);
   parameters.qp_num = id_->qp->qp_num;
   if (holds_reply) held_ = std::exchange(id_->qp, nullptr);
+  const PipeSignalGuard quiet;
   if (rdma_connect(id_, &parameters) == 0) return {};
   // siw makes its TCP connection within the call.
   return errno == ECONNREFUSED ? fail(FI_WEFT_E_NO_LISTENER)
@@ -275,6 +278,7 @@ Result<> CmId::accept(const Port& port, const Settings& settings, const rdma_con
   parameters.responder_resources =
       std::min(parameters.responder_resources, request.responder_resources);
   parameters.initiator_depth = std::min(parameters.initiator_depth, request.initiator_depth);
+  const PipeSignalGuard quiet;
   return check_errno(FI_WEFT_E_ACCEPT, rdma_accept(id_, &parameters));
 }
 
@@ -286,12 +290,14 @@ void CmId::shorten_not_ready_delay() {
 }
 
 Result<> CmId::reject(std::span<const std::byte> private_data) {
+  const PipeSignalGuard quiet;
   if (rdma_reject(id_, private_data.data(), static_cast<uint8_t>(private_data.size())) == 0)
     return {};
   return fail(FI_WEFT_E_REJECT, errno);  // Not worth a warning: the caller may have gone already.
 }
 
 void CmId::disconnect() {
+  const PipeSignalGuard quiet;
   return_queue_pair();
   // rdma_disconnect fails where there is no connection, and may then have done nothing. On iWARP it
   // only begins a close that waits for the peer.

@@ -17,6 +17,7 @@
 #include "base/fork.hpp"
 #include "base/log.hpp"
 #include "verbs/naming.hpp"
+#include "verbs/pipe_signal.hpp"
 #include "verbs/resources.hpp"
 
 namespace weft::verbs {
@@ -24,6 +25,7 @@ namespace {
 
 constexpr uint32_t kBroadcom = 0x14E4;
 constexpr uint32_t kSoftRoce = 0xFFFFFF;
+constexpr uint32_t kSiw = 0x626D74;
 
 template <typename T, auto kRelease>
 using Releasing = std::unique_ptr<T, std::integral_constant<decltype(kRelease), kRelease>>;
@@ -177,6 +179,12 @@ bool Port::shares_receives() const {
 
 bool Port::blames_unsignalled() const { return device.vendor_id == kBroadcom; }
 bool Port::raises_last_wqe() const { return device.vendor_id != kSoftRoce; }
+
+int Port::post_send(ibv_qp* queue_pair, ibv_send_wr* chain, ibv_send_wr** refused) const {
+  std::optional<PipeSignalGuard> guard;
+  if (device.vendor_id == kSiw) guard.emplace();
+  return ibv_post_send(queue_pair, chain, refused);
+}
 
 Result<std::vector<Port>> all_ports() {
   const ForkGuard guard;  // For the locks here and in librdmacm, and for the ids that probe.

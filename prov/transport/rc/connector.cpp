@@ -149,11 +149,12 @@ Result<> Connector::on_accepted(Bytes private_data) {
 
 /// On iWARP the end that accepted may not send first, and mustn't send before we have receives.
 Result<> Connector::let_peer_speak() const {
-  if (!factory_.interface().domain().port().is_iwarp()) return {};
+  const verbs::Port& port = factory_.interface().domain().port();
+  if (!port.is_iwarp()) return {};
   ibv_sge nothing = {};
   ibv_send_wr opening = {.sg_list = &nothing, .opcode = IBV_WR_SEND};
   ibv_send_wr* refused = nullptr;
-  return check_status(FI_WEFT_E_POST_SEND, ibv_post_send(live_->queue_pair(), &opening, &refused));
+  return check_status(FI_WEFT_E_POST_SEND, port.post_send(live_->queue_pair(), &opening, &refused));
 }
 
 void Connector::on_failure(Connection& connection, Error error, Bytes private_data) {

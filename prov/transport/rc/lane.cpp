@@ -314,8 +314,10 @@ void Lane::await_count(Packet& packet) {
   ibv_send_wr* chain = pool_.take_chain();
   if (chain == nullptr) return;
   Packet* packet = std::exchange(first_at_posted_level_, nullptr);
-  if (const int status = ibv_post_send(queue_pair_, chain, pool_.refused()); status != 0)
-    return on_post_failed(status);
+  const verbs::Port& port = interface().domain().port();
+  const int status = is_iwarp() ? port.post_send(queue_pair_, chain, pool_.refused())
+                                : ibv_post_send(queue_pair_, chain, pool_.refused());
+  if (status != 0) return on_post_failed(status);
   for (; packet != nullptr; packet = packet->next) {
     if (packet->state.level == Level::kPosted) complete(*packet, {});
   }
