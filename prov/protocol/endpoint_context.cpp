@@ -198,8 +198,7 @@ void EndpointContext::report_remote(const Peer& peer, uint64_t kind, uint64_t le
 }
 
 void EndpointContext::report_event(Error error, uint64_t data) const {
-  if (plan_.events != nullptr && plan_.addresses != nullptr)
-    plan_.events->post_error(*plan_.source, error, data);
+  if (plan_.events != nullptr) plan_.events->post_error(*plan_.source, error, data);
 }
 
 fi_weft_statistics EndpointContext::read_statistics() const {

@@ -65,9 +65,11 @@ TEST(stalled_peers_cannot_use_up_the_send_buffers) {
     const uint64_t pinned = on_softnic() ? device_counters().registered_bytes : 0;
     stall_at_once(node, counts[i]);
     pass_message_to(node, address, healthy, KIB);
-    // Each sleeper pins four buffers of its own, and costs the sender about as many.
+    // Each sleeper pins four buffers of its own, and costs the sender about as many. A link with
+    // its own receive queue takes two more at the sleeper, and three at the sender.
     if (on_softnic()) {
-      assert_in_range(device_counters().registered_bytes - pinned, 0, counts[i] * 80 * KIB);
+      const size_t each = (links_own_their_receives() ? 120 : 80) * KIB;
+      assert_in_range(device_counters().registered_bytes - pinned, 0, counts[i] * each);
     }
 
     node->peer = address;
