@@ -1,5 +1,5 @@
 /* softnic's profiles, and the habits that they are made of. */
-#include <spawn.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -78,10 +78,14 @@ static int check_environment(void) {
 }
 
 static int status_with(char* first, char* second, char* third) {
-  char* arguments[] = {"env", first, second, third, program_invocation_name, "--environment", NULL};
-  pid_t child = 0;
+  const pid_t child = fork();
+  assert_true(child >= 0);
+  if (child == 0) {
+    if (putenv(first) == 0 && putenv(second) == 0 && putenv(third) == 0)
+      execl("/proc/self/exe", program_invocation_name, "--environment", NULL);
+    _exit(127);
+  }
   int status = 0;
-  assert_ok(posix_spawnp(&child, "env", NULL, NULL, arguments, environ));
   assert_int_equal(waitpid(child, &status, 0), child);
   assert_true(WIFEXITED(status));
   return WEXITSTATUS(status);
