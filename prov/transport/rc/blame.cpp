@@ -2,6 +2,7 @@
 // on every link must end the lane, however little the device says.
 #include "base/check.hpp"
 #include "base/log.hpp"
+#include "base/random.hpp"
 #include "transport/rc/interface.hpp"
 #include "verbs/faults.hpp"
 
@@ -13,6 +14,9 @@ constexpr uint32_t kMostRepeats = 4;
 /// iWARP: working links that a transfer must break, alone on each, to be taken as refused. A link
 /// that breaks for other reasons at one request in ten then has one in 10^8 blamed wrongly.
 constexpr uint8_t kStrikes = 8;
+/// The peer may be trying a transfer out too, and a link that it breaks would count against ours
+/// every time. So after a strike each end waits for a random number of round trips, below this.
+constexpr uint8_t kLongestWait = 32;
 
 bool is_about_keys(Error error) {
   return error.code() == FI_WEFT_E_REMOTE_ACCESS || error.code() == FI_WEFT_E_LOCAL_PROTECTION;
@@ -113,6 +117,11 @@ bool Lane::may_replay(const Packet& packet) {
   if (!is_iwarp() || !packet.is_transfer()) return true;
   if (!is_settled()) return false;
   if (suspect_.serial != packet.rdma.serial) suspect_ = {packet.rdma.serial};
+  if (suspect_.round_trips != 0) {
+    --suspect_.round_trips;
+    link_->is_proven = false;
+    return is_settled();
+  }
   return suspect_.is_on_trial = true;
 }
 
@@ -122,6 +131,7 @@ void Lane::examine_failure(const Link& link) {
   const bool was_on_trial = std::exchange(suspect_.is_on_trial, false);
   if (oldest == nullptr || link.has_refused || link.parking != Link::Parking::kNo) return;
   if (was_on_trial && oldest->is_transfer() && oldest->rdma.serial == suspect_.serial) {
+    suspect_.round_trips = random_number() % kLongestWait;
     if (++suspect_.strikes >= kStrikes) blame(*oldest, Error(FI_WEFT_E_REMOTE_ACCESS));
   } else {
     note_failure_at(*oldest);

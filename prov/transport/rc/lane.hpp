@@ -271,6 +271,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   struct {
     uint64_t serial = 0;
     uint8_t strikes = 0;
+    uint8_t round_trips = 0;  // Before its next trial.
     bool is_on_trial = false;
   } suspect_;
   std::optional<uint32_t> final_count_;  // From the peer's goodbye.

@@ -1,4 +1,5 @@
 // A key grants exactly what was asked for, and an operation that oversteps it fails alone.
+#include "../support/faults.h"
 #include "../support/model.h"
 #include "../support/traffic.h"
 
@@ -123,6 +124,23 @@ TEST(a_key_of_another_domain_grants_nothing) {
   const struct region* region = expose(pair.a, 8);
   expect_all_denied(pair, *region);
   assert_blank(region->bytes, 8);
+}
+
+// On iWARP both ends then try their writes out, and each sees the link end under its own.
+TEST(a_write_is_not_blamed_for_the_bad_key_of_one_that_crosses_it) {
+  require_softnic();
+  const struct pair pair = open_keyed_pair(0);
+  const struct region* good = expose(pair.b, 8);
+  struct region bad = *expose(pair.a, 8);
+  bad.key ^= 1 << 30;
+  void* bytes = patterned(8, 1);
+  set_fault("send_delay", "300");
+  for (int round = 0; round < 30; ++round) {
+    POST(write_with(pair.b, bytes, 8, &bad, context_of(0), FI_COMPLETION));
+    POST(write_with(pair.a, bytes, 8, good, context_of(1), FI_COMPLETION));
+    expect_error(pair.b->tx_cq, context_of(0), FI_EACCES);
+    expect_completion(pair.a->tx_cq, context_of(1));
+  }
 }
 
 static void spoil_traffic(struct options options) {
