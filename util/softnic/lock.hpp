@@ -29,6 +29,7 @@ class Lock {
   }
 
   void unlock() { holder_.store(0, std::memory_order_release); }
+  pid_t holder() const { return holder_.load(std::memory_order_acquire); }
 
  private:
   [[gnu::cold]] bool contend();

@@ -339,6 +339,18 @@ void reset() {
   reset_counters();
 }
 
+int is_mid_request(pid_t process) {
+  Device* device = Device::running();
+  if (device == nullptr) return 0;
+  const auto is_visited = [process](const PeerRef& host) {
+    const Arena* arena = host->arena.load();
+    return arena != nullptr &&
+           (arena->lock.holder() == process ||
+            std::ranges::count(arena->transfers, process, &Transfer::requester) != 0);
+  };
+  return std::ranges::any_of(device->fabric().peers(), is_visited) ? 1 : 0;
+}
+
 }  // namespace
 
 void load_settings() { require(settings_are_good()); }
@@ -348,6 +360,7 @@ std::string fabric_name() {
   return name != nullptr ? name : "";
 }
 
-SOFTNIC_EXPORT const softnic_controls weft_softnic_controls{set, reset, read_counters};
+SOFTNIC_EXPORT const softnic_controls weft_softnic_controls{set, reset, read_counters,
+                                                            is_mid_request};
 
 }  // namespace softnic

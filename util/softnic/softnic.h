@@ -9,6 +9,7 @@
 
 #include <dlfcn.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 /* What this process has done while the setting "count" was on. */
 struct softnic_counters {
@@ -36,6 +37,9 @@ struct softnic_controls {
    * the counters afresh. */
   void (*reset)(void); /* NOLINT(modernize-redundant-void-arg) */
   void (*read_counters)(struct softnic_counters* counters);
+  /* Whether that process is in the middle of a request, so that stopping it now could block this
+   * one's device. */
+  int (*is_mid_request)(pid_t process);
 };
 
 /* The controls, or NULL when the program runs on another device. */

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "../support.h"
+#include "faults.h"
 
 static const char kChildOption[] = "--child";
 
@@ -69,7 +70,16 @@ void kill_child(struct process* child) {
   child->id = 0;
 }
 
-void stop_child(struct process* child) { signal_child(child, SIGSTOP, WUNTRACED); }
+/// A NIC goes on when its process stops, but on softnic that process's own threads are the NIC.
+void stop_child(struct process* child) {
+  const struct softnic_controls* softnic = softnic_find();
+  signal_child(child, SIGSTOP, WUNTRACED);
+  while (softnic && softnic->is_mid_request(child->id)) {
+    resume_child(child);
+    usleep(100);
+    signal_child(child, SIGSTOP, WUNTRACED);
+  }
+}
 
 void resume_child(struct process* child) { signal_child(child, SIGCONT, WCONTINUED); }
 
