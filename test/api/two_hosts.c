@@ -75,6 +75,8 @@ TEST(a_dead_host_is_reported_after_the_peer_timeout) {
   struct stream* stream = start_stream(7003, SIZE_MAX);
   run_streams(stream, NULL, 100);
   if (!is_first_host()) {
+    // The first host needs its hundred too, and sends may end out of order.
+    AWAIT((advance_stream(stream), stream->sends.succeeded >= 100 + kStreamWindow));
     run("/run/weft/die");
     serve_forever();
   }
