@@ -305,7 +305,7 @@ MSG_TEST(closing_an_endpoint_instead_of_accepting_refuses_the_caller) {
   expect_refusal(caller);
 }
 
-MSG_TEST(a_request_whose_caller_has_left_never_connects) {
+MSG_TEST(a_request_whose_caller_has_left_gives_no_connection) {
   struct node* listener = open_listener(options);
   struct node* caller = call(listener);
   const struct event request = expect_event(listener->eq, FI_CONNREQ);
@@ -316,7 +316,12 @@ MSG_TEST(a_request_whose_caller_has_left_never_connects) {
     return;
   }
   bind_resources(listener, listener->ep);
-  if (fi_accept(listener->ep, NULL, 0) == 0) expect_event_error(listener->eq);
+  if (fi_accept(listener->ep, NULL, 0) != 0) return;
+  const struct event event = next_event(listener->eq);
+  if (event.err != 0) return;
+  // iWARP has no third message, so the end that accepts may be connected before the news comes.
+  assert_true(on_iwarp() && event.type == FI_CONNECTED);
+  expect_event(listener->eq, FI_SHUTDOWN);
 }
 
 MSG_TEST(an_endpoint_takes_over_the_address_of_a_passive_one) {
