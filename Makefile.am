@@ -3,7 +3,8 @@ ACLOCAL_AMFLAGS = -I m4
 AM_CPPFLAGS = -D_GNU_SOURCE -DBOOST_DISABLE_ASSERTS -I$(srcdir) -I$(srcdir)/include -I$(srcdir)/prov \
   $(FABRIC_CFLAGS) $(VERBS_CFLAGS) $(RDMACM_CFLAGS)
 AM_CFLAGS = -std=gnu17 -pthread $(WARNING_FLAGS) $(SANITIZER_FLAGS)
-AM_CXXFLAGS = -pthread -fvisibility=hidden -fvisibility-inlines-hidden \
+# Joining neighbouring stores in a vector register costs the short path more than it saves.
+AM_CXXFLAGS = -pthread -fvisibility=hidden -fvisibility-inlines-hidden -fno-tree-slp-vectorize \
   $(WARNING_FLAGS) $(SANITIZER_FLAGS)
 AM_LDFLAGS = -pthread $(SANITIZER_FLAGS)
 

@@ -60,9 +60,9 @@ ssize_t plain_vector(fid_ep* ep, const fi_ioc* operands, void** /*descriptors*/,
                    {{operands, count}, {}, {}, peer, address, key, type, operation, context});
 }
 
-ssize_t plain(fid_ep* ep, const void* buffer, size_t count, void* /*descriptor*/, fi_addr_t peer,
-              uint64_t address, uint64_t key, fi_datatype type, fi_op operation,
-              void* context) noexcept {
+[[gnu::flatten]] ssize_t plain(fid_ep* ep, const void* buffer, size_t count, void* /*descriptor*/,
+                               fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype type,
+                               fi_op operation, void* context) noexcept {
   const fi_ioc operand = elements(buffer, count);
   return plain_vector(ep, &operand, nullptr, 1, peer, address, key, type, operation, context);
 }
@@ -87,9 +87,10 @@ ssize_t fetch_vector(fid_ep* ep, const fi_ioc* operands, void** /*descriptors*/,
                    {{operands, count}, {}, result, peer, address, key, type, operation, context});
 }
 
-ssize_t fetch(fid_ep* ep, const void* buffer, size_t count, void* /*descriptor*/,
-              void* result_buffer, void* /*result_descriptor*/, fi_addr_t peer, uint64_t address,
-              uint64_t key, fi_datatype type, fi_op operation, void* context) noexcept {
+[[gnu::flatten]] ssize_t fetch(fid_ep* ep, const void* buffer, size_t count, void* /*descriptor*/,
+                               void* result_buffer, void* /*result_descriptor*/, fi_addr_t peer,
+                               uint64_t address, uint64_t key, fi_datatype type, fi_op operation,
+                               void* context) noexcept {
   const fi_ioc operand = elements(buffer, count);
   fi_ioc result = elements(result_buffer, count);
   return fetch_vector(ep, &operand, nullptr, 1, &result, nullptr, 1, peer, address, key, type,
@@ -113,10 +114,11 @@ ssize_t compare_vector(fid_ep* ep, const fi_ioc* operands, void** /*descriptors*
                    {operand, compare, result, peer, address, key, type, operation, context});
 }
 
-ssize_t compare(fid_ep* ep, const void* buffer, size_t count, void* /*descriptor*/,
-                const void* compare_buffer, void* /*compare_descriptor*/, void* result_buffer,
-                void* /*result_descriptor*/, fi_addr_t peer, uint64_t address, uint64_t key,
-                fi_datatype type, fi_op operation, void* context) noexcept {
+[[gnu::flatten]] ssize_t compare(fid_ep* ep, const void* buffer, size_t count, void* /*descriptor*/,
+                                 const void* compare_buffer, void* /*compare_descriptor*/,
+                                 void* result_buffer, void* /*result_descriptor*/, fi_addr_t peer,
+                                 uint64_t address, uint64_t key, fi_datatype type, fi_op operation,
+                                 void* context) noexcept {
   const fi_ioc operand = elements(buffer, count);
   const fi_ioc compared = elements(compare_buffer, count);
   fi_ioc result = elements(result_buffer, count);

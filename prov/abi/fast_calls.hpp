@@ -47,24 +47,44 @@ class FastCalls {
   };
   using Guard = std::conditional_t<kLocked, BasicGroupGuard<true>, NoGuard>;
 
-  static uint64_t usual(fid_ep* ep) { return handle_of(ep).transmit_flags & kPlainSendFlags; }
+  /// FI_MORE is only a hint, and as a default for every call it says nothing.
+  static uint64_t usual(fid_ep* ep) { return handle_of(ep).transmit_flags & kPlainSendFlags & ~FI_MORE; }
 
+  /// Some paths have a leaner send for short messages, and a leaner receive for when no message
+  /// waits. The miss of either is a tail call of their other one.
+  static constexpr bool kHasTwoTiers = requires { Path::is_short(0); };
+
+  template <bool kIsShort>
   [[gnu::always_inline]] static bool sent(fid_ep* ep, const void* buffer, size_t length,
                                           void* descriptor, fi_addr_t peer, uint64_t flags,
                                           uint64_t data, uint64_t tag, void* context) {
+    if constexpr (kIsShort) {
+      if (!Path::is_short(length)) return false;
+    }
     const EndpointHandle& handle = handle_of(ep);
+    auto& path = static_cast<Path&>(*handle.path);
     const Guard guard(handle.endpoint->lock());
-    return static_cast<Path&>(*handle.path)
-        .try_send(buffer, length, descriptor, peer, flags, data, tag, context);
+    if constexpr (kHasTwoTiers) {
+      return path.template try_send<kIsShort>(buffer, length, descriptor, peer, flags, data, tag,
+                                              context);
+    } else {
+      return path.try_send(buffer, length, descriptor, peer, flags, data, tag, context);
+    }
   }
 
+  template <bool kIsLean>
   [[gnu::always_inline]] static bool posted(fid_ep* ep, void* buffer, size_t length,
                                             void* descriptor, fi_addr_t peer, uint64_t flags,
                                             uint64_t tag, uint64_t ignore, void* context) {
     const EndpointHandle& handle = handle_of(ep);
+    auto& path = static_cast<Path&>(*handle.path);
     const Guard guard(handle.endpoint->lock());
-    return static_cast<Path&>(*handle.path)
-        .try_receive(buffer, length, descriptor, peer, flags, tag, ignore, context);
+    if constexpr (kHasTwoTiers) {
+      return path.template try_receive<kIsLean>(buffer, length, descriptor, peer, flags, tag,
+                                                ignore, context);
+    } else {
+      return path.try_receive(buffer, length, descriptor, peer, flags, tag, ignore, context);
+    }
   }
 
   /// Pieces that the fast members can take.
@@ -89,13 +109,20 @@ class FastCalls {
   static uint64_t tag_of(const fi_msg_tagged& message) { return message.tag; }
   static uint64_t ignore_of(const fi_msg_tagged& message) { return message.ignore; }
 
-  template <uint64_t kKind, auto kGeneral, typename... Tag>
-  static ssize_t receive(fid_ep* ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                         Tag... tag, void* context) noexcept {
+  /// A miss under a lock would have to take it twice.
+  static constexpr bool kStartsLean = kHasTwoTiers && !kLocked;
+
+  template <uint64_t kKind, auto kGeneral, bool kIsLean, typename... Tag>
+  [[gnu::noinline]] static ssize_t receive(fid_ep* ep, void* buffer, size_t length,
+                                           void* descriptor, fi_addr_t peer, Tag... tag,
+                                           void* context) noexcept {
     const uint64_t flags = (handle_of(ep).receive_flags & kPlainReceiveFlags) | kKind;
-    if (posted(ep, buffer, length, descriptor, peer, flags, tag_of(tag...), ignore_of(tag...),
-               context)) [[likely]]
+    if (posted<kIsLean>(ep, buffer, length, descriptor, peer, flags, tag_of(tag...),
+                        ignore_of(tag...), context)) [[likely]]
       return 0;
+    if constexpr (kIsLean)
+      return receive<kKind, kGeneral, false, Tag...>(ep, buffer, length, descriptor, peer, tag...,
+                                                     context);
     return kGeneral(ep, buffer, length, descriptor, peer, tag..., context);
   }
 
@@ -107,89 +134,101 @@ class FastCalls {
     return kGeneral(ep, pieces, descriptors, count, peer, tag..., context);
   }
 
-  /// Fetching the descriptor takes eight instructions, which some paths can spare a short receive.
-  static constexpr bool kCopiesShortReceives = requires { Path::kCopiedReceive; };
-
-  template <uint64_t kKind, auto kGeneral, typename Message, bool kIsShort = kCopiesShortReceives>
+  /// The lean one also spares a short receive the eight instructions that fetch its descriptor.
+  template <uint64_t kKind, auto kGeneral, typename Message, bool kIsLean = kStartsLean>
   [[gnu::noinline]] static ssize_t receive_message(fid_ep* ep, const Message* message,
                                                    uint64_t flags) noexcept {
     Single one;
-    if ((flags & ~kPlainReceiveFlags) != 0 ||
-        !one.take(message->msg_iov, kIsShort ? nullptr : message->desc, message->iov_count))
-        [[unlikely]]
-      return kGeneral(ep, message, flags);
-    if constexpr (kIsShort) {
-      if (one.length > Path::kCopiedReceive)
-        return receive_message<kKind, kGeneral, Message, false>(ep, message, flags);
+    bool fits = (flags & ~kPlainReceiveFlags) == 0 &&
+                one.take(message->msg_iov, kIsLean ? nullptr : message->desc, message->iov_count);
+    if constexpr (kIsLean) fits = fits && one.length <= Path::kCopiedReceive;
+    if (fits && posted<kIsLean>(
+                    ep, one.buffer, one.length, one.descriptor, message->addr,
+                    (handle_of(ep).endpoint->settle_receive(flags) & kPlainReceiveFlags) | kKind,
+                    tag_of(*message), ignore_of(*message), message->context)) [[likely]]
+      return 0;
+    if constexpr (kIsLean)
+      return receive_message<kKind, kGeneral, Message, false>(ep, message, flags);
+    return kGeneral(ep, message, flags);
+  }
+
+  /// The sends of one kind. Each leaves what it misses to the same call in `kNext`.
+  template <uint64_t kKind, const auto& kNext, bool kIsShort, typename Message, typename... Tag>
+  struct Sends {
+    [[gnu::noinline]] static ssize_t send(fid_ep* ep, const void* buffer, size_t length,
+                                          void* descriptor, fi_addr_t peer, Tag... tag,
+                                          void* context) noexcept {
+      const uint64_t flags = (usual(ep) & ~FI_REMOTE_CQ_DATA) | kKind;
+      if (sent<kIsShort>(ep, buffer, length, descriptor, peer, flags, 0, tag_of(tag...), context))
+          [[likely]]
+        return 0;
+      return kNext.send(ep, buffer, length, descriptor, peer, tag..., context);
     }
-    if (posted(ep, one.buffer, one.length, one.descriptor, message->addr,
-               (handle_of(ep).endpoint->settle_receive(flags) & kPlainReceiveFlags) | kKind,
-               tag_of(*message), ignore_of(*message), message->context)) [[likely]]
-      return 0;
-    return kGeneral(ep, message, flags);
-  }
 
-  template <uint64_t kKind, auto kGeneral, typename... Tag>
-  static ssize_t send(fid_ep* ep, const void* buffer, size_t length, void* descriptor,
-                      fi_addr_t peer, Tag... tag, void* context) noexcept {
-    const uint64_t flags = (usual(ep) & ~FI_REMOTE_CQ_DATA) | kKind;
-    if (sent(ep, buffer, length, descriptor, peer, flags, 0, tag_of(tag...), context)) [[likely]]
-      return 0;
-    return kGeneral(ep, buffer, length, descriptor, peer, tag..., context);
-  }
+    [[gnu::noinline]] static ssize_t send_data(fid_ep* ep, const void* buffer, size_t length,
+                                               void* descriptor, uint64_t data, fi_addr_t peer,
+                                               Tag... tag, void* context) noexcept {
+      const uint64_t flags = usual(ep) | FI_REMOTE_CQ_DATA | kKind;
+      if (sent<kIsShort>(ep, buffer, length, descriptor, peer, flags, data, tag_of(tag...),
+                         context)) [[likely]]
+        return 0;
+      return kNext.senddata(ep, buffer, length, descriptor, data, peer, tag..., context);
+    }
 
-  template <uint64_t kKind, auto kGeneral, typename... Tag>
-  static ssize_t send_data(fid_ep* ep, const void* buffer, size_t length, void* descriptor,
-                           uint64_t data, fi_addr_t peer, Tag... tag, void* context) noexcept {
-    const uint64_t flags = usual(ep) | FI_REMOTE_CQ_DATA | kKind;
-    if (sent(ep, buffer, length, descriptor, peer, flags, data, tag_of(tag...), context)) [[likely]]
-      return 0;
-    return kGeneral(ep, buffer, length, descriptor, data, peer, tag..., context);
-  }
+    [[gnu::noinline]] static ssize_t inject(fid_ep* ep, const void* buffer, size_t length,
+                                            fi_addr_t peer, Tag... tag) noexcept {
+      const uint64_t flags = as_inject(usual(ep) & ~FI_REMOTE_CQ_DATA) | kKind;
+      if (sent<kIsShort>(ep, buffer, length, nullptr, peer, flags, 0, tag_of(tag...), nullptr))
+          [[likely]]
+        return 0;
+      return kNext.inject(ep, buffer, length, peer, tag...);
+    }
 
-  template <uint64_t kKind, auto kGeneral, typename... Tag>
-  static ssize_t inject(fid_ep* ep, const void* buffer, size_t length, fi_addr_t peer,
-                        Tag... tag) noexcept {
-    const uint64_t flags = as_inject(usual(ep) & ~FI_REMOTE_CQ_DATA) | kKind;
-    if (sent(ep, buffer, length, nullptr, peer, flags, 0, tag_of(tag...), nullptr)) [[likely]]
-      return 0;
-    return kGeneral(ep, buffer, length, peer, tag...);
-  }
+    [[gnu::noinline]] static ssize_t inject_data(fid_ep* ep, const void* buffer, size_t length,
+                                                 uint64_t data, fi_addr_t peer,
+                                                 Tag... tag) noexcept {
+      const uint64_t flags = as_inject(usual(ep)) | FI_REMOTE_CQ_DATA | kKind;
+      if (sent<kIsShort>(ep, buffer, length, nullptr, peer, flags, data, tag_of(tag...), nullptr))
+          [[likely]]
+        return 0;
+      return kNext.injectdata(ep, buffer, length, data, peer, tag...);
+    }
 
-  template <uint64_t kKind, auto kGeneral, typename... Tag>
-  static ssize_t inject_data(fid_ep* ep, const void* buffer, size_t length, uint64_t data,
-                             fi_addr_t peer, Tag... tag) noexcept {
-    const uint64_t flags = as_inject(usual(ep)) | FI_REMOTE_CQ_DATA | kKind;
-    if (sent(ep, buffer, length, nullptr, peer, flags, data, tag_of(tag...), nullptr)) [[likely]]
-      return 0;
-    return kGeneral(ep, buffer, length, data, peer, tag...);
-  }
+    [[gnu::noinline]] static ssize_t send_message(fid_ep* ep, const Message* message,
+                                                  uint64_t flags) noexcept {
+      Single one;
+      if ((flags & ~kPlainSendFlags) == 0 &&
+          one.take(message->msg_iov, message->desc, message->iov_count) &&
+          sent<kIsShort>(ep, one.buffer, one.length, one.descriptor, message->addr,
+                         (handle_of(ep).endpoint->settle_transmit(flags) & kPlainSendFlags) | kKind,
+                         message->data, tag_of(*message), message->context)) [[likely]]
+        return 0;
+      return kNext.sendmsg(ep, message, flags);
+    }
 
-  template <uint64_t kKind, auto kGeneral, typename Message>
-  static ssize_t send_message(fid_ep* ep, const Message* message, uint64_t flags) noexcept {
-    Single one;
-    if ((flags & ~kPlainSendFlags) == 0 &&
-        one.take(message->msg_iov, message->desc, message->iov_count) &&
-        sent(ep, one.buffer, one.length, one.descriptor, message->addr,
-             (handle_of(ep).endpoint->settle_transmit(flags) & kPlainSendFlags) | kKind,
-             message->data, tag_of(*message), message->context)) [[likely]]
-      return 0;
-    return kGeneral(ep, message, flags);
+    static constexpr auto kCalls = [] {
+      auto table = kNext;
+      table.send = send;
+      table.sendv = vector<send, kNext.sendv, Tag...>;
+      table.sendmsg = send_message;
+      table.inject = inject;
+      table.senddata = send_data;
+      table.injectdata = inject_data;
+      return table;
+    }();
+  };
+
+  template <uint64_t kKind, const auto& kGeneral, typename... Types>
+  static constexpr auto with_sends() {
+    constexpr const auto& kAnyLength = Sends<kKind, kGeneral, false, Types...>::kCalls;
+    if constexpr (kHasTwoTiers) return Sends<kKind, kAnyLength, true, Types...>::kCalls;
+    return kAnyLength;
   }
 
   static constexpr fi_ops_msg message_table(bool sends, bool receives) {
-    fi_ops_msg table = messages::kCalls;
-    if (sends) {
-      constexpr auto kSingle = send<kSend, messages::send>;
-      table.send = kSingle;
-      table.sendv = vector<kSingle, messages::send_vector>;
-      table.sendmsg = send_message<kSend, messages::send_message, fi_msg>;
-      table.inject = inject<kSend, messages::inject>;
-      table.senddata = send_data<kSend, messages::send_data>;
-      table.injectdata = inject_data<kSend, messages::inject_data>;
-    }
+    fi_ops_msg table = sends ? with_sends<kSend, messages::kCalls, fi_msg>() : messages::kCalls;
     if (receives) {
-      constexpr auto kSingle = receive<kReceive, messages::receive>;
+      constexpr auto kSingle = receive<kReceive, messages::receive, kStartsLean>;
       table.recv = kSingle;
       table.recvv = vector<kSingle, messages::receive_vector>;
       table.recvmsg = receive_message<kReceive, messages::receive_message, fi_msg>;
@@ -198,18 +237,11 @@ class FastCalls {
   }
 
   static constexpr fi_ops_tagged tagged_table(bool sends, bool receives) {
-    fi_ops_tagged table = tagged::kCalls;
-    if (sends) {
-      constexpr auto kSingle = send<kTaggedSend, tagged::send, uint64_t>;
-      table.send = kSingle;
-      table.sendv = vector<kSingle, tagged::send_vector, uint64_t>;
-      table.sendmsg = send_message<kTaggedSend, tagged::send_message, fi_msg_tagged>;
-      table.inject = inject<kTaggedSend, tagged::inject, uint64_t>;
-      table.senddata = send_data<kTaggedSend, tagged::send_data, uint64_t>;
-      table.injectdata = inject_data<kTaggedSend, tagged::inject_data, uint64_t>;
-    }
+    fi_ops_tagged table =
+        sends ? with_sends<kTaggedSend, tagged::kCalls, fi_msg_tagged, uint64_t>() : tagged::kCalls;
     if (receives) {
-      constexpr auto kSingle = receive<kTaggedReceive, tagged::receive, uint64_t, uint64_t>;
+      constexpr auto kSingle =
+          receive<kTaggedReceive, tagged::receive, kStartsLean, uint64_t, uint64_t>;
       table.recv = kSingle;
       table.recvv = vector<kSingle, tagged::receive_vector, uint64_t, uint64_t>;
       table.recvmsg = receive_message<kTaggedReceive, tagged::receive_message, fi_msg_tagged>;

@@ -5,6 +5,9 @@
 namespace weft::abi::rma {
 namespace {
 
+// The usual calls are flattened, so that the checks which their kind or their single piece settles
+// cost nothing.
+
 /// For the calls that name one remote piece, as long as the local ones together.
 ssize_t submit_at(fid_ep* ep, uint64_t kind, Style style, uint64_t address, uint64_t key,
                   Transfer&& transfer) {
@@ -22,19 +25,21 @@ ssize_t move_vector(fid_ep* ep, const iovec* pieces, void** descriptors, size_t 
 }
 
 template <uint64_t kKind, typename Buffer>
-ssize_t move_buffer(fid_ep* ep, Buffer* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                    uint64_t address, uint64_t key, void* context) noexcept {
+[[gnu::flatten]] ssize_t move_buffer(fid_ep* ep, Buffer* buffer, size_t length, void* descriptor,
+                                     fi_addr_t peer, uint64_t address, uint64_t key,
+                                     void* context) noexcept {
   const iovec piece = piece_of(buffer, length);
   return move_vector<kKind>(ep, &piece, &descriptor, 1, peer, address, key, context);
 }
 
 template <uint64_t kKind>
-ssize_t move_message(fid_ep* ep, const fi_msg_rma* message, uint64_t flags) noexcept {
+[[gnu::flatten]] ssize_t move_message(fid_ep* ep, const fi_msg_rma* message,
+                                      uint64_t flags) noexcept {
   return submit(ep, kKind, Style::kFlagged, transfer_of(*message, flags));
 }
 
-ssize_t inject(fid_ep* ep, const void* buffer, size_t length, fi_addr_t peer, uint64_t address,
-               uint64_t key) noexcept {
+[[gnu::flatten]] ssize_t inject(fid_ep* ep, const void* buffer, size_t length, fi_addr_t peer,
+                                uint64_t address, uint64_t key) noexcept {
   const iovec piece = piece_of(buffer, length);
   return submit_at(ep, kWrite, Style::kInject, address, key, {.local = {&piece, 1}, .peer = peer});
 }

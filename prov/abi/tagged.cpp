@@ -4,8 +4,10 @@
 
 namespace weft::abi::tagged {
 
-ssize_t receive(fid_ep* ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                uint64_t tag, uint64_t ignore, void* context) noexcept {
+// Inlined, its stack frame would burden the fast call that falls back on it.
+[[gnu::noinline]] ssize_t receive(fid_ep* ep, void* buffer, size_t length, void* descriptor,
+                                  fi_addr_t peer, uint64_t tag, uint64_t ignore,
+                                  void* context) noexcept {
   const iovec piece = piece_of(buffer, length);
   return submit(ep, kTaggedReceive, Style::kUsual,
                 {.local = {&piece, 1},

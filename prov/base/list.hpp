@@ -16,8 +16,11 @@ using Hook =
                                      boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
 
 template <typename T, typename Tag>
-using List = boost::intrusive::list<T, boost::intrusive::base_hook<Hook<Tag>>,
-                                    boost::intrusive::constant_time_size<false>>;
+struct List : boost::intrusive::list<T, boost::intrusive::base_hook<Hook<Tag>>,
+                                     boost::intrusive::constant_time_size<false>> {
+  /// Boost's also tests for a null link, which a list's own head never has.
+  bool empty() const { return this->begin() == this->end(); }
+};
 
 /// The same for a place in an ordered index.
 using SetHook =

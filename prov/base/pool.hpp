@@ -13,6 +13,7 @@ namespace weft {
 template <typename T>
 class Pool : Immovable {
  public:
+  bool has_free() const { return free_ != nullptr; }
   /// Null if none is free.
   T* try_take() {
     T* object = free_;

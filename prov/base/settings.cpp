@@ -104,6 +104,12 @@ std::optional<bool> switch_position(string_view text) {
   return {};
 }
 
+bool read_eager_limit(string_view text, Settings& settings) {
+  settings.derives_eager_limit = spells(text, "auto");
+  return settings.derives_eager_limit ||
+         read_number<&Settings::eager_limit, kSizeUnits, kKi, 16 * kMi>(text, settings);
+}
+
 bool read_statistics(string_view text, Settings& settings) {
   const std::optional<bool> is_on = switch_position(text);
   settings.statistics = is_on.value_or(false);
@@ -144,8 +150,8 @@ constexpr Definition kDefinitions[] = {
      read_time<&Settings::linger, 0>},
     {"BUFFER_SIZE", "The payload of one send or receive buffer", "a size from 4k to 1M", "8k",
      read_number<&Settings::buffer_size, kSizeUnits, 4 * kKi, kMi>},
-    {"EAGER_LIMIT", "Longer messages go by rendezvous", "a size from 1k to 16M", "128k",
-     read_number<&Settings::eager_limit, kSizeUnits, kKi, 16 * kMi>},
+    {"EAGER_LIMIT", "Longer messages go by rendezvous", "a size from 1k to 16M, or auto", "128k",
+     read_eager_limit},
     {"UNMATCHED_LIMIT", "The payload that an endpoint holds for receives not yet posted",
      "a size up to 1T, such as 64k, 64KiB or 1M", "64M",
      read_number<&Settings::unmatched_limit, kSizeUnits, 0, kTi>},

@@ -33,6 +33,8 @@ struct Settings {
   size_t buffer_size = size_t{8} << 10;
   /// EAGER_LIMIT: longer messages go by rendezvous. From 1 KiB to 16 MiB.
   size_t eager_limit = size_t{128} << 10;
+  /// It is "auto": each lane's costs may lower the limit toward its peer.
+  bool derives_eager_limit = false;
   /// UNMATCHED_LIMIT: payload that an engine holds for receives not yet posted.
   size_t unmatched_limit = size_t{64} << 20;
   /// UNMATCHED_MESSAGES: messages that an engine holds for receives not yet posted.

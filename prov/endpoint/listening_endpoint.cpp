@@ -54,6 +54,8 @@ Result<std::unique_ptr<RcContext>> ListeningEndpoint::open_rc_context(
           .addresses = observer == nullptr ? bindings_.addresses.get() : nullptr,
           .events = bindings_.events.get(),
           .source = &fid,
+          .inject_size = info().tx_attr->inject_size,
+          .message_size = info().ep_attr->max_msg_size,
       },
       rc::LaneFactory::Options{
           .context = index,

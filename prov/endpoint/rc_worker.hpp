@@ -37,10 +37,12 @@ class RcContext final : public protocol::EndpointContext {
         lanes_(worker->rc_interface(), listener, *this, statistics(), options) {}
   ~RcContext() { drop_peers(); }
 
+  static bool is_short(size_t length) { return transport::is_short(length); }
+  template <bool kIsShort>
   [[gnu::always_inline]] bool try_send(const void* buffer, size_t length, void* /*descriptor*/,
                                        fi_addr_t peer, uint64_t flags, uint64_t data, uint64_t tag,
                                        void* context) noexcept {
-    return try_send_over<rc::Lane>(buffer, length, peer, flags, data, tag, context);
+    return try_send_over<rc::Lane, kIsShort>(buffer, length, peer, flags, data, tag, context);
   }
 
   rc::LaneFactory& lanes() { return lanes_; }

@@ -70,7 +70,7 @@ void sort_by_preference(std::vector<verbs::Port>& ports) {
   std::vector<Merit> merits;
   for (const verbs::Port& port : ports) {
     const int node = numa_node_of(port.context->device->ibdev_path);
-    merits.push_back({link_speed(port.attributes), numa_distance(node, cpus)});
+    merits.push_back({port.speed(), numa_distance(node, cpus)});
   }
   std::vector<verbs::Port> sorted;
   for (const size_t index : order_of_preference(merits)) sorted.push_back(std::move(ports[index]));

@@ -126,26 +126,15 @@ void store(char (&field)[kRoom], const Text& text) {
 
 }  // namespace
 
-size_t link_speed(const ibv_port_attr& attributes) {
-  // Each field has one bit set: ibv_query_port(3).
-  constexpr size_t kLanes[] = {1, 4, 8, 12, 2};
-  constexpr size_t kMegabits[] = {2'500, 5'000, 10'000, 10'000, 14'000, 25'000, 50'000, 100'000};
-  const auto width = static_cast<size_t>(std::countr_zero(attributes.active_width));
-  const auto speed = static_cast<size_t>(std::countr_zero(attributes.active_speed));
-  if (width >= std::size(kLanes) || speed >= std::size(kMegabits)) return 0;
-  return kLanes[width] * kMegabits[speed] * 1'000'000;
-}
-
 const char* link_layer(const ibv_port_attr& attributes) {
   return attributes.link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand";
 }
 
 fid_nic* describe_nic(const verbs::Port& port) {
   const std::string directory = port.context->device->ibdev_path;
-  Facts facts = {.bus = bus_of(link_name(directory + "/device")),
-                 .link = {.mtu = datagram::message_limit(port),
-                          .speed = link_speed(port.attributes),
-                          .state = FI_LINK_UP}};
+  Facts facts = {
+      .bus = bus_of(link_name(directory + "/device")),
+      .link = {.mtu = datagram::message_limit(port), .speed = port.speed(), .state = FI_LINK_UP}};
   store(facts.name, Text::format("%s", port.context->device->name));
   store(facts.device_id, Text::format("0x%04x", port.device.vendor_part_id));
   store(facts.device_version, Text::format("%u", port.device.hw_ver));

@@ -39,6 +39,9 @@ struct Report {
   uint64_t flags;
   Counter* counter;
 
+  /// Whether the application will hear of its success.
+  bool is_wanted() const { return (flags & FI_COMPLETION) != 0 || counter != nullptr; }
+
   [[gnu::always_inline]] void succeed(CompletionQueue* queue) const {
     if ((flags & FI_COMPLETION) != 0)
       queue->push({.context = context, .flags = flags & ~FI_COMPLETION});

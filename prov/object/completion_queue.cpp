@@ -54,7 +54,7 @@ Result<std::unique_ptr<CompletionQueue>> CompletionQueue::open(Domain& domain,
   return queue;
 }
 
-Completion& CompletionQueue::store() noexcept {
+Completion& CompletionQueue::store_behind() noexcept {
   Stored& stored = append();
   stored.error = {};
   return stored.completion;
@@ -121,8 +121,18 @@ ssize_t CompletionQueue::take_or_status(void* entries, size_t count, fi_addr_t* 
   return stored_ == 0 ? -FI_EAGAIN : status_of_stored();
 }
 
-// Every read drives: else completions pushed outside reads could starve the data paths.
+// A read that finds a single entry, as after a receive whose message was waiting, hands it
+// over without polling. Not every time, or such reads could starve the data paths.
 ssize_t CompletionQueue::read_behind_stored(void* entries, size_t count) noexcept {
+  if (count == 0 || stored_ != 1 || first_ + stored_errors_ != 0 ||
+      ++quick_reads_ % kQuickReads == 0)
+    return take_and_drive(entries, count);
+  write_entry(static_cast<std::byte*>(entries), entry_size_, ring_[0].completion);
+  stored_ = 0;
+  return 1;
+}
+
+[[gnu::noinline]] ssize_t CompletionQueue::take_and_drive(void* entries, size_t count) noexcept {
   const ssize_t taken = take_or_status(entries, count, nullptr);
   if (stored_ != 0) {
     drivers_.drive();
@@ -172,8 +182,7 @@ Result<ssize_t> CompletionQueue::read_error(fi_cq_err_entry& entry, uint64_t fla
   if (version >= ErrorEntryTail::kVersion) {
     tail_after<ErrorEntryTail>(entry.err_data_size).src_addr = stored.completion.source;
   }
-  ++first_;
-  --stored_;
+  first_ = --stored_ == 0 ? 0 : first_ + 1;
   --stored_errors_;
   return 1;
 }

@@ -49,7 +49,7 @@ class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
   [[gnu::always_inline]] void push(const Completion& completion) noexcept {
     if (room_ == 0) [[unlikely]] {
       // Field by field, so that the other branch needs no Completion in memory.
-      Completion& stored = store();
+      Completion& stored = store_behind();
       stored.context = completion.context;
       stored.flags = completion.flags;
       stored.length = completion.length;
@@ -62,6 +62,14 @@ class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
     --room_;
     const size_t size = entry_size_;
     write_entry(std::exchange(out_, out_ + size), size, completion);
+  }
+
+  /// In place of push(), where no read can be under way: the place for one more entry.
+  [[gnu::always_inline]] Completion& store() noexcept {
+    if (stored_ != 0 || wait_.is_armed()) return store_behind();
+    stored_ = 1;
+    ring_[0].error = {};
+    return ring_[0].completion;
   }
 
   /// `overflow` is the entry's olen. `data` replaces the usual err_data, fi_weft_error_data.
@@ -84,6 +92,8 @@ class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
   Result<> signal();
 
  private:
+  static constexpr uint32_t kQuickReads = 16;
+
   /// The longest err_data is an unknown sender's address.
   using Data = ErrorData<sizeof(sockaddr_in6)>;
 
@@ -127,12 +137,12 @@ class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
   }
 
   ssize_t read_behind_stored(void* entries, size_t count) noexcept;
+  ssize_t take_and_drive(void* entries, size_t count) noexcept;
   size_t take(void* entries, size_t count, fi_addr_t* sources) noexcept;
   ssize_t take_or_status(void* entries, size_t count, fi_addr_t* sources) noexcept;
   ssize_t status_of_stored() const noexcept { return at(0).error ? -FI_EAVAIL : 0; }
 
-  /// The place for one more entry behind those stored.
-  Completion& store() noexcept;
+  Completion& store_behind() noexcept;
   Stored& append() noexcept;
   Stored& append_past_half() noexcept;
   bool grow(size_t capacity) noexcept;
@@ -145,10 +155,11 @@ class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
 
   // What found no room, oldest first. Errors always wait here, and so keep their place.
   size_t stored_ = 0;
-  size_t first_ = 0;
+  size_t first_ = 0;     // Zero while none is stored.
   size_t capacity_ = 0;  // A power of two.
   std::unique_ptr<Stored[], Free> ring_;
   size_t stored_errors_ = 0;
+  uint32_t quick_reads_ = 0;
 
   Ref<Domain> domain_;
   WaitObject wait_;

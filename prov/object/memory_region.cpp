@@ -107,6 +107,7 @@ Result<> MemoryRegion::bind(Counter& counter, uint64_t flags) {
   // The writes may come through any endpoint.
   WEFT_TRY(counter.drivers().follow_root());
   remote_writes_ = Ref(counter);
+  domain_->regions().note_counter();
   return {};
 }
 

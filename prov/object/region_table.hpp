@@ -30,6 +30,9 @@ class RegionTable {
   /// True if the domain's mr_mode has all of `bits`.
   bool has(int bits) const { return (mode_ & bits) == bits; }
   size_t key_size() const { return key_size_; }
+  /// Whether a counter has ever been bound to a region.
+  bool has_counters() const { return has_counters_; }
+  void note_counter() { has_counters_ = true; }
 
   /// Checks a peer's access as the device would. `rights` is FI_REMOTE_READ, FI_REMOTE_WRITE or
   /// both. Fails with FI_WEFT_E_REMOTE_ACCESS, and logs nothing.
@@ -48,6 +51,7 @@ class RegionTable {
   int mode_;
   size_t key_size_;
   uint32_t next_key_ = 1;
+  bool has_counters_ = false;
   std::unordered_map<uint64_t, MemoryRegion*> by_key_;  // Only those with remote rights.
   std::unordered_set<const void*> open_;
 };

@@ -54,6 +54,7 @@ class WaitObject : Immovable {
   Result<> watch(int descriptor) const;
   void unwatch(int descriptor) const;
 
+  bool is_armed() const { return armed_; }
   /// Call it after every change that someone may wait for. It costs one test if nobody does.
   void wake() noexcept {
     if (armed_) [[unlikely]]

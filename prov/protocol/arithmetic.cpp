@@ -156,20 +156,10 @@ void update_plainly(std::byte* target, size_t size, std::byte* old, Change chang
   if (std::memcmp(wanted, target, size) != 0) std::memcpy(target, wanted, size);
 }
 
-}  // namespace
-
-size_t atomic_type_size(unsigned type) { return type < std::size(kTypes) ? kTypes[type].size : 0; }
-
-bool is_valid_atomic(AtomicFamily family, unsigned type, unsigned operation) {
-  if (type >= std::size(kTypes) || operation > kDifference) return false;
-  uint32_t in_family = family == AtomicFamily::kCompare ? kComparing : ~kComparing;
-  if (family == AtomicFamily::kPlain) in_family &= ~set_of(FI_ATOMIC_READ);
-  return (kTypes[type].operations & in_family & set_of(operation)) != 0;
-}
-
-void apply_atomic(unsigned type, unsigned operation, size_t count, std::byte* target,
-                  const std::byte* operand, const std::byte* compare, std::byte* before,
-                  AddressMutexes* mutexes) {
+[[gnu::noinline]] void apply_to_each(unsigned type, unsigned operation, size_t count,
+                                     std::byte* target, const std::byte* operand,
+                                     const std::byte* compare, std::byte* before,
+                                     AddressMutexes* mutexes) {
   const size_t size = kTypes[type].size;
   const size_t atomic_size = reinterpret_cast<uintptr_t>(target) % size == 0 ? size : 0;
   if ((kComparing & set_of(operation)) == 0) compare = operand;  // Loaded, and then ignored.
@@ -196,6 +186,33 @@ void apply_atomic(unsigned type, unsigned operation, size_t count, std::byte* ta
         update_plainly(target + offset, size, old, change, mutexes);
     }
   }
+}
+
+}  // namespace
+
+size_t atomic_type_size(unsigned type) { return type < std::size(kTypes) ? kTypes[type].size : 0; }
+
+bool is_valid_atomic(AtomicFamily family, unsigned type, unsigned operation) {
+  if (type >= std::size(kTypes) || operation > kDifference) return false;
+  uint32_t in_family = family == AtomicFamily::kCompare ? kComparing : ~kComparing;
+  if (family == AtomicFamily::kPlain) in_family &= ~set_of(FI_ATOMIC_READ);
+  return (kTypes[type].operations & in_family & set_of(operation)) != 0;
+}
+
+bool is_comparing_atomic(unsigned operation) { return (kComparing & set_of(operation)) != 0; }
+
+void apply_atomic(unsigned type, unsigned operation, size_t count, std::byte* target,
+                  const std::byte* operand, const std::byte* compare, std::byte* before,
+                  AddressMutexes* mutexes) {
+  // A counter or a ticket, which the CPU adds to in one step that never has to be tried again.
+  const bool is_counter = operation == FI_SUM && count == 1 &&
+                          (type == FI_UINT64 || type == FI_INT64) &&
+                          reinterpret_cast<uintptr_t>(target) % sizeof(uint64_t) == 0;
+  if (!is_counter)
+    return apply_to_each(type, operation, count, target, operand, compare, before, mutexes);
+  const uint64_t old = __atomic_fetch_add(reinterpret_cast<uint64_t*>(target),
+                                          load<uint64_t>(operand), __ATOMIC_SEQ_CST);
+  if (before != nullptr) store(before, old);
 }
 
 void swap_atomic_bytes(unsigned type, size_t count, std::byte* elements) {

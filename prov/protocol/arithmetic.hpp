@@ -17,6 +17,8 @@ enum class AtomicFamily : uint8_t { kPlain, kFetch, kCompare };
 size_t atomic_type_size(unsigned type);
 
 bool is_valid_atomic(AtomicFamily family, unsigned type, unsigned operation);
+/// Whether a valid operation is one of the compare family.
+bool is_comparing_atomic(unsigned operation);
 
 /// Applies a valid operation to `count` elements. `before`, unless null, gets their old values.
 /// `operand` is unused by FI_ATOMIC_READ, and `compare` by all but the compare family. Nothing need

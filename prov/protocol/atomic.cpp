@@ -1,4 +1,6 @@
 // Atomics. Each is one frame, which the target's CPU applies and answers with a result.
+#include <bit>
+
 #include "protocol/arithmetic.hpp"
 #include "protocol/endpoint_context.hpp"
 
@@ -8,17 +10,40 @@ using wire::Type;
 
 namespace {
 
-void append(std::vector<std::byte>& bytes, std::span<const iovec> buffers) {
+std::byte* append(std::byte* out, std::span<const iovec> buffers) {
   for (const iovec& buffer : buffers) {
-    const auto* first = static_cast<const std::byte*>(buffer.iov_base);
-    bytes.insert(bytes.end(), first, first + buffer.iov_len);
+    transport::copy_bytes(out, buffer.iov_base, buffer.iov_len);
+    out += buffer.iov_len;
   }
+  return out;
+}
+
+template <typename T>
+std::byte* append(std::byte* out, const T& value) {
+  std::memcpy(out, &value, sizeof value);
+  return out + sizeof value;
+}
+
+/// The wire's elements in this host's byte order, in `spare` if that is another.
+wire::Bytes in_host_order(unsigned type, wire::Bytes elements, std::byte* spare) {
+  if (std::endian::native == std::endian::little) return elements;
+  std::ranges::copy(elements, spare);
+  swap_atomic_bytes(type, elements.size() / atomic_type_size(type), spare);
+  return {spare, elements.size()};
+}
+
+void to_wire_order(unsigned type, std::span<std::byte> elements) {
+  if (std::endian::native != std::endian::little)
+    swap_atomic_bytes(type, elements.size() / atomic_type_size(type), elements.data());
+}
+
+[[gnu::cold, gnu::noinline]] void grow(std::vector<std::byte>& bytes, size_t size) {
+  bytes.resize(size);
 }
 
 AtomicFamily family_of(const Transfer& transfer, const AtomicPart& part) {
   if ((transfer.flags & FI_READ) == 0) return AtomicFamily::kPlain;
-  return is_valid_atomic(AtomicFamily::kCompare, part.type, part.operation) ? AtomicFamily::kCompare
-                                                                            : AtomicFamily::kFetch;
+  return is_comparing_atomic(part.operation) ? AtomicFamily::kCompare : AtomicFamily::kFetch;
 }
 
 /// The bytes of operands that the frame must carry, if it is a valid atomic.
@@ -30,7 +55,8 @@ Result<size_t> operand_size(const wire::Frame& frame) {
     return fail(FI_WEFT_E_MALFORMED);
   }
   for (const wire::RemoteIov& entry : frame.iov) {
-    if (entry.length % atomic_type_size(atomic.type) != 0) return fail(FI_WEFT_E_MALFORMED);
+    // Every size is a power of two.
+    if ((entry.length & (atomic_type_size(atomic.type) - 1)) != 0) return fail(FI_WEFT_E_MALFORMED);
   }
   if (atomic.operation == FI_ATOMIC_READ) return 0;
   return frame.iov_length * (family == AtomicFamily::kCompare ? 2 : 1);
@@ -40,50 +66,63 @@ Result<size_t> operand_size(const wire::Frame& frame) {
 
 // ---- The initiator
 
-Result<> EndpointContext::atomic(const Transfer& transfer, const AtomicPart& part) {
+[[gnu::flatten]] Result<> EndpointContext::atomic(const Transfer& transfer,
+                                                  const AtomicPart& part) {
   Peer& peer = *WEFT_TRY(peer_for(transfer));
-  worker_->requests().reserve<AtomicRequest>().copy.reserve(2 * transfer.length);
-  auto& request = begin<AtomicRequest>(peer, transfer);
-  request.body = {{.family = std::to_underlying(family_of(transfer, part)),
-                   .type = static_cast<uint8_t>(part.type),
-                   .operation = static_cast<uint8_t>(part.operation),
-                   .iov_count = static_cast<uint8_t>(transfer.remote.size())},
-                  transfer.remote};
-  request.copy.clear();
-  append(request.copy, transfer.local);
-  append(request.copy, part.compare);
-  swap_atomic_bytes(part.type, request.copy.size() / atomic_type_size(part.type),
-                    request.copy.data());
-  request.local.assign(part.result);
-  request.length = (transfer.flags & FI_READ) != 0 ? transfer.length : 0;
-  WEFT_TRY(issue(request));
+  std::vector<std::byte>& frame = worker_->requests().reserve<AtomicRequest>().copy;
+  const size_t most = sizeof(wire::Body<wire::Atomic>) + 2 * transfer.length;
+  if (frame.size() < most) [[unlikely]]
+    grow(frame, most);
+  auto& request = begin<AtomicRequest>(peer, transfer, part.result);
+  request.type = static_cast<uint8_t>(part.type);
+  if ((transfer.flags & FI_READ) == 0) request.length = 0;
+
+  std::byte* out =
+      append(frame.data(), wire::Atomic{.family = std::to_underlying(family_of(transfer, part)),
+                                        .type = request.type,
+                                        .operation = static_cast<uint8_t>(part.operation),
+                                        .iov_count = static_cast<uint8_t>(transfer.remote.size())});
+  for (const auto& [address, length, key] : transfer.remote)
+    out = append(out, wire::RemoteIov{address, length, key});
+  std::byte* end = append(append(out, transfer.local), part.compare);
+  to_wire_order(part.type, {out, end});
+  request.frame_size = end - frame.data();
+
+  if (!request.try_start()) WEFT_TRY(issue(request));
   count(statistics_.atomic, transfer.length);
   return {};
 }
 
-bool AtomicRequest::advance() {
-  Iov operands;
-  operands.assign(copy.data(), copy.size());
-  const wire::Header header = {wire::control(Type::kAtomic, wire::flags_of(flags)), data, handle};
-  if (!peer->lane().send({header, body.bytes(), &operands, 0, copy.size()}, until_answered()))
+transport::OutgoingFrame AtomicRequest::outgoing() const {
+  return {{wire::control(Type::kAtomic, wire::flags_of(flags)), data, handle},
+          {copy.data(), frame_size}};
+}
+
+bool AtomicRequest::try_start() {
+  if ((flags & (FI_FENCE | FI_MORE)) != 0 || !peer->lane().try_send(outgoing(), until_answered()))
     return false;
+  peer->adopt(*this);
+  peer->await(*this);
+  return true;
+}
+
+bool AtomicRequest::advance() {
+  if (!peer->lane().send(outgoing(), until_answered())) return false;
   note_start();
   peer->await(*this);
   return true;
 }
 
-Result<> AtomicRequest::on_answer(const wire::Frame& frame) {
-  if (frame.payload.empty()) return take_answer(frame, local, length);
-  if (frame.type() != Type::kResult || frame.payload.size() > length)
+[[gnu::flatten]] Result<> AtomicRequest::on_answer(const wire::Header& header,
+                                                   wire::Bytes payload) {
+  if (!payload.empty() &&
+      (wire::type_of(header.control) != Type::kResult || payload.size() > length))
     return fail(FI_WEFT_E_MALFORMED);
-  // `copy` has the capacity, and the lane has its own copy of the operands.
-  copy.assign(frame.payload.begin(), frame.payload.end());
-  const unsigned type = body.head().type;
-  swap_atomic_bytes(type, copy.size() / atomic_type_size(type), copy.data());
-  return take_answer({.header = frame.header, .payload = copy}, local, length);
+  // The lane has its own copy of the frame.
+  return take_answer(header, in_host_order(type, payload, copy.data()), local, length);
 }
 
-void AtomicRequest::finish() {
+[[gnu::flatten]] void AtomicRequest::finish() {
   peer->detach(*this, error);
   peer->worker().requests().give(*this);
 }
@@ -94,37 +133,42 @@ void AtomicRequest::release_buffer() {
 
 // ---- The target
 
-Result<> on_atomic(Peer& peer, const wire::Frame& frame) {
+[[gnu::flatten]] Result<> on_atomic(Peer& peer, wire::Bytes bytes) {
+  const wire::Frame frame = WEFT_TRY(wire::parse(bytes));
   if (WEFT_TRY(operand_size(frame)) != frame.payload.size()) return fail(FI_WEFT_E_MALFORMED);
   const auto [family, type, operation, iov_count, reserved] = frame.atomic;
   const size_t length = frame.iov_length;
-  const size_t size = atomic_type_size(type);
   const bool fetches = static_cast<AtomicFamily>(family) != AtomicFamily::kPlain;
   const bool writes = operation != FI_ATOMIC_READ;
 
-  peer.worker().requests().reserve<Reply>().payload.reserve(3 * length);
-  Reply& result = peer.reply(Type::kResult, 0, frame.header.tag);
+  std::vector<std::byte>& room = peer.worker().requests().reserve<Reply>().payload;
+  if (room.capacity() < length) [[unlikely]]
+    grow(room, length);
   Iov remote;
   Iov targets;
   remote.assign_remote(frame.iov);
   const uint64_t rights = (fetches ? FI_REMOTE_READ : 0) | (writes ? FI_REMOTE_WRITE : 0);
-  if (const Error refusal = resolve(peer, remote, FI_ATOMIC, rights, targets)) {
-    result.header.data = refusal.code();
+  if (const Error refusal = resolve(peer, remote, FI_ATOMIC, rights, targets)) [[unlikely]] {
+    peer.answer({wire::control(Type::kResult), refusal.code(), frame.header.tag});
     return {};
   }
 
-  // For now the payload holds the old values, the operands and the values to compare.
-  result.payload.resize(3 * length);
-  std::byte* before = result.payload.data();
-  transport::copy_bytes(before + length, frame.payload.data(), frame.payload.size());
-  swap_atomic_bytes(type, frame.payload.size() / size, before + length);
+  std::byte spare[2 * kAtomicLimit];
+  std::byte before[kAtomicLimit];
+  const wire::Bytes given = in_host_order(type, frame.payload, spare);
+  // The values to compare, if there are any, are the second half.
+  const std::byte* operands = writes ? given.data() : spare;
+  const std::byte* compared = given.size() > length ? operands + length : operands;
+  size_t done = 0;
   for (const Iov::Entry& target : targets.all()) {
-    apply_atomic(type, operation, target.length / size, target.bytes(), before + length,
-                 before + 2 * length, before, peer.worker().domain().atomic_mutexes());
-    before += target.length;
+    apply_atomic(type, operation, target.length / atomic_type_size(type), target.bytes(),
+                 operands + done, compared + done, before + done,
+                 peer.worker().domain().atomic_mutexes());
+    done += target.length;
   }
-  result.payload.resize(fetches ? length : 0);
-  if (fetches) swap_atomic_bytes(type, length / size, result.payload.data());
+  const std::span result(before, fetches ? length : 0);
+  to_wire_order(type, result);
+  peer.answer({wire::control(Type::kResult), 0, frame.header.tag}, result);
 
   if (writes) count_on_regions(peer, remote);
   const Bindings& bindings = peer.context().receive_bindings();

@@ -63,7 +63,7 @@ void EndpointContext::release_buffers() {
       request.release_buffer();
       return false;
     });
-    peer.lane().recall_failed();
+    peer.lane().recall();
     peer.lane().wake();
   }
 }

@@ -16,7 +16,7 @@ Result<> EndpointContext::send(const Transfer& transfer) {
       peer.throttle() == wire::Throttle::kMessages || peer.unsent_bytes() != 0;
   if (may_be_limited && is_over_limit(peer, transfer.length)) [[unlikely]]
     return retry_later();
-  auto& send = begin<SendRequest>(peer, transfer);
+  auto& send = begin<SendRequest>(peer, transfer, transfer.local);
   send.stage = SendRequest::Stage::kNew;
   send.tag = transfer.tag;
   send.cancel_deadline = 0;
@@ -57,6 +57,9 @@ bool SendRequest::send_eagerly() {
     count(whole <= terms.inline_size ? statistics.sent_inline : statistics.sent_buffered, length);
   }
   while (offset < length) {
+    const Iov::Entry rest = local.from(offset);
+    offset += peer->lane().try_send_parts(
+        {wire::control(Type::kSegment)}, {rest.bytes(), rest.length}, must_drain || !is_reported());
     if (!send_payload({wire::control(Type::kSegment)}, {})) return false;
   }
   return true;
@@ -66,24 +69,25 @@ wire::Header SendRequest::header(Type type, uint32_t more_flags) const {
   return {wire::control(type, wire::flags_of(flags) | more_flags), data, tag};
 }
 
-/// Sends a frame with as much of the payload as fits. The last completes at the application's
-/// level.
+/// Sends a frame with as much of the payload as fits. Only the last is followed, since frames
+/// arrive in order.
 bool SendRequest::send_payload(wire::Header header, wire::Bytes body) {
   transport::Lane& lane = peer->lane();
   const size_t part =
       std::min<uint64_t>(length - offset, lane.terms().fragment_size - sizeof header - body.size());
   const bool is_last = offset + part == length;
   Delivery delivery = {.must_drain = true, .is_reply = stage == Stage::kStreaming};
-  if (is_reported()) {
+  if (is_reported()) delivery.must_drain = must_drain;
+  if (is_last) delivery.flags_if_lost = static_cast<uint32_t>(report.flags);
+  if (is_last && is_reported()) {
     delivery.tracker = this;
     delivery.level = transport::level_for(flags);
-    if (!is_last) delivery.level = std::min(delivery.level, Level::kArrived);
-    delivery.must_drain = must_drain;
     delivery.is_awaited = delivery.level == Level::kArrived;
+    if (delivery.level == Level::kCounted) header.control |= wire::kWantsAck;
   }
-  if (is_last) delivery.flags_if_lost = static_cast<uint32_t>(report.flags);
-  if (delivery.level == Level::kCounted) header.control |= wire::kWantsAck;
-  if (!lane.send({header, body, &local, offset, part}, delivery)) return false;
+  // Where nothing is held back, the device sends each segment while the next is being copied.
+  const transport::OutgoingFrame frame = {header, body, &local, offset, part};
+  if (!lane.try_send(frame, delivery) && !lane.send(frame, delivery)) return false;
   offset += part;
   return true;
 }
@@ -132,12 +136,12 @@ Result<> on_segment(Peer& peer, wire::Bytes payload) {
   auto& [request, stored, length, offset] = peer.reassembly();
   if ((request == nullptr && stored == nullptr) || payload.size() > length - offset)
     return fail(FI_WEFT_E_MALFORMED);
+  const uint64_t start = std::exchange(offset, offset + payload.size());
   if (request != nullptr) {
-    request->match.local.scatter(offset, payload);
+    request->match.local.scatter(start, payload);
   } else {
-    transport::copy_bytes(stored->stored().data() + offset, payload.data(), payload.size());
+    transport::copy_bytes(stored->stored().data() + start, payload.data(), payload.size());
   }
-  offset += payload.size();
   if (offset < length) return {};
 
   if (request != nullptr) {

@@ -3,6 +3,7 @@
 
 #include <cinttypes>
 
+#include "protocol/thresholds.hpp"
 #include "transport/limits.hpp"
 
 namespace weft::protocol {
@@ -10,6 +11,8 @@ namespace weft::protocol {
 EndpointContext::EndpointContext(std::shared_ptr<Worker> worker, transport::LaneFactory& lanes,
                                  const Plan& plan)
     : peer_mask_(plan.addresses != nullptr ? UINT64_MAX : 0),
+      longest_send_(std::min(plan.message_size, least_eager_limit(worker->settings()))),
+      longest_inject_(std::min(plan.inject_size, longest_send_)),
       worker_(std::move(worker)),
       lanes_(lanes),
       plan_(plan) {}
@@ -63,7 +66,7 @@ void EndpointContext::cache_bindings() {
 
 // ---- Finding peers
 
-Result<Peer*> EndpointContext::find_peer(const Transfer& transfer) {
+[[gnu::noinline]] Result<Peer*> EndpointContext::find_peer(const Transfer& transfer) {
   if (const Error failure = worker_->interface().failure()) return fail(failure);
   if (plan_.addresses == nullptr) {
     if (disconnection_) return refuse(FI_ENOTCONN, "%s", disconnection_.sentence().c_str());

@@ -17,9 +17,16 @@ inline constexpr uint64_t kBothSides = FI_SEND | FI_RECV;
 
 inline void count(fi_weft_traffic& traffic, uint64_t length) {
   ++traffic.messages;
-  // Without this GCC joins the two additions in a vector register, which takes seven instructions.
-  std::atomic_signal_fence(std::memory_order_seq_cst);
   traffic.bytes += length;
+}
+
+inline Report report_of(const Transfer& transfer) {
+  return {transfer.context, transfer.flags & (kKindFlags | FI_COMPLETION), transfer.counter};
+}
+
+/// Closing delivers an operation if nothing would tell of its loss.
+inline bool must_drain(const Transfer& transfer) {
+  return !report_of(transfer).is_wanted() || (transfer.flags & kInjectCall) != 0;
 }
 
 /// A derived class owns the concrete lane factory.
@@ -34,6 +41,8 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
     AddressVector* addresses;  ///< Null on a MSG endpoint, which has one peer.
     EventQueue* events;        ///< For peers that go down, and devices that fail. May be null.
     ::fid* source;             ///< Of those events.
+    size_t inject_size;
+    size_t message_size;
   };
 
   /// Peers can reach it from now on. May throw std::bad_alloc.
@@ -53,22 +62,22 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
 
   // ---- The application's calls. Each is in the file of its protocol.
 
-  /// Every lane of the context must be a `Lane`.
-  template <typename Lane>
+  /// Every lane of the context must be a `Lane`. `kIsShort` says that the length is_short().
+  template <typename Lane, bool kIsShort>
   [[gnu::always_inline]] bool try_send_over(const void* buffer, size_t length, fi_addr_t peer,
                                             uint64_t flags, uint64_t data, uint64_t tag,
                                             void* context) noexcept;
   /// try_receive() has no use for the descriptor of a buffer up to this size.
   static constexpr size_t kCopiedReceive = kInjectLimit;
+  /// The lean one declines while any message waits.
+  template <bool kIsLean>
   [[gnu::always_inline]] bool try_receive(void* buffer, size_t length, void* descriptor,
                                           fi_addr_t peer, uint64_t flags, uint64_t tag,
                                           uint64_t ignore, void* context) noexcept;
   Result<> send(const Transfer& transfer) override;
   Result<> receive(const Transfer& transfer) override { return worker_->receive(transfer); }
-  Result<> write(const Transfer& transfer) override {
-    return start_rma(transfer, statistics_.written);
-  }
-  Result<> read(const Transfer& transfer) override { return start_rma(transfer, statistics_.read); }
+  Result<> write(const Transfer& transfer) override;
+  Result<> read(const Transfer& transfer) override;
   Result<> atomic(const Transfer& transfer, const AtomicPart& part) override;
   void flush() override { worker_->interface().run_deferred(); }
   bool cancel(void* context) override;
@@ -126,19 +135,25 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   };
 
   static Peer& peer_of(const transport::Lane& lane) { return static_cast<Peer&>(lane.user()); }
+  /// Null unless it has been used before, and is that of the peer's first receive context.
+  transport::Lane* known_lane(fi_addr_t peer) const {
+    const fi_addr_t index = peer & peer_mask_;
+    return index < first_routes_.size() ? first_routes_[index] : nullptr;
+  }
   Result<Peer*> peer_for(const Transfer& transfer) {
-    const fi_addr_t index = transfer.peer & peer_mask_;
-    if (index < first_routes_.size() && first_routes_[index] != nullptr) [[likely]]
-      return &peer_of(*first_routes_[index]);
+    if (const transport::Lane* lane = known_lane(transfer.peer)) [[likely]]
+      return &peer_of(*lane);
     return find_peer(transfer);
   }
   /// Nothing may throw once this has returned.
   template <typename T>
-  T& begin(Peer& peer, const Transfer& transfer);
+  T& begin(Peer& peer, const Transfer& transfer, std::span<const iovec> local);
   Result<> issue(Operation& operation);
   Result<> retry_later();
   bool is_over_limit(const Peer& peer, size_t length);
-  Result<> start_rma(const Transfer& transfer, fi_weft_traffic& traffic);
+  template <bool kIsRead>
+  [[gnu::always_inline]] Result<> start_rma(const Transfer& transfer, fi_weft_traffic& traffic);
+  Result<> queue_rma(const Transfer& transfer, fi_weft_traffic& traffic);
 
   void adopt(std::unique_ptr<transport::Lane> lane) override;
   Result<Peer*> find_peer(const Transfer& transfer);
@@ -163,6 +178,8 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   fi_addr_t peer_mask_;  // Zero on a MSG endpoint, which ignores addresses.
   std::span<transport::Lane* const> first_routes_;
   Counter* send_counter_ = nullptr;
+  size_t longest_send_;    // That the short path may take, and
+  size_t longest_inject_;  // the same with FI_INJECT.
   CompletionQueue* transmit_queue_ = nullptr;
   CompletionQueue* receive_queue_ = nullptr;
   std::shared_ptr<Worker> worker_;
@@ -195,16 +212,16 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
 };
 
 template <typename T>
-T& EndpointContext::begin(Peer& peer, const Transfer& transfer) {
+T& EndpointContext::begin(Peer& peer, const Transfer& transfer, std::span<const iovec> local) {
   if ((transfer.flags & FI_INJECT) != 0)
     worker_->requests().reserve<T>().copy.reserve(transfer.length);
   T& operation = peer.begin<T>();
-  operation.report = {transfer.context, transfer.flags & (kKindFlags | FI_COMPLETION),
-                      transfer.counter};
+  operation.report = report_of(transfer);
+  operation.must_drain = must_drain(transfer);
   operation.flags = transfer.flags;
   operation.length = transfer.length;
   operation.data = static_cast<uint32_t>(transfer.data);
-  operation.local.assign(transfer.local);
+  operation.local.assign(local);
   return operation;
 }
 

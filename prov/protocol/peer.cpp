@@ -1,6 +1,7 @@
 #include "protocol/peer.hpp"
 
 #include "protocol/endpoint_context.hpp"
+#include "protocol/thresholds.hpp"
 
 namespace weft::protocol {
 
@@ -11,7 +12,7 @@ Peer::Peer(EndpointContext& context, std::unique_ptr<transport::Lane> lane)
     : worker_(context.worker()),
       context_(context),
       lane_(std::move(lane)),
-      eager_limit_(worker_.settings().eager_limit) {
+      eager_limit_(eager_limit_for(worker_.settings(), lane_->costs())) {
   lane_->set_user(*this);
 }
 
@@ -77,9 +78,8 @@ void Peer::watch_cancels() {
 
 // ---- Queueing requests
 
-bool Peer::submit(Operation& operation) {
+[[gnu::noinline]] bool Peer::submit(Operation& operation) {
   const uint64_t handle = operation.handle;
-  operation.must_drain = !operation.is_reported() || (operation.flags & kInjectCall) != 0;
   // Nothing is accepted, with no completion to come, before the device has it.
   const bool may_wait = !operation.must_drain && unstarted_ < kQueueSize;
   const bool is_deferred = (operation.flags & FI_MORE) != 0 && lane_->defer(unstarted_);
@@ -113,7 +113,7 @@ void Peer::reply(Request& request) {
   lane_->wake();
 }
 
-Reply& Peer::reply(Type type, uint32_t data, uint64_t handle) {
+[[gnu::noinline]] Reply& Peer::reply(Type type, uint32_t data, uint64_t handle) {
   auto& frame = begin<Reply>();
   frame.header = {wire::control(type), data, handle};
   frame.payload.clear();
@@ -122,6 +122,18 @@ Reply& Peer::reply(Type type, uint32_t data, uint64_t handle) {
   frame.must_drain = state_ == State::kOpen;
   reply(frame);
   return frame;
+}
+
+void Peer::answer(wire::Header header, wire::Bytes payload) {
+  const Delivery delivery = {.must_drain = state_ == State::kOpen, .is_reply = true};
+  if (replies_.empty() && lane_->try_send({header, payload}, delivery)) [[likely]]
+    return;
+  queue_answer(header, payload);
+}
+
+[[gnu::noinline]] void Peer::queue_answer(wire::Header header, wire::Bytes payload) {
+  reply(wire::type_of(header.control), header.data, header.tag)
+      .payload.assign(payload.begin(), payload.end());
 }
 
 void Peer::abort(Request& request, Error error) {
@@ -223,25 +235,33 @@ void Peer::on_order_lost(Error error) {
 
 // ---- Receiving
 
+// The frames that come in numbers are taken apart where their type is known.
 Result<> Peer::on_frame(wire::Bytes bytes) {
+  const auto& header = *reinterpret_cast<const wire::Header*>(bytes.data());
+  const Type type = wire::type_of(header.control);
+  if (type == Type::kSegment) return on_segment(*this, bytes.subspan(sizeof header));
+  if (type == Type::kAtomic) return on_atomic(*this, bytes);
+  if (type != Type::kResult && type != Type::kData) return on_other_frame(bytes);
+  // A handle that names nothing is no error: the frame may have crossed a withdrawal.
+  Request* request = worker_.requests().find_awaiting(header.tag, *this);
+  return request != nullptr ? request->on_answer(header, bytes.subspan(sizeof header)) : Result<>();
+}
+
+[[gnu::noinline]] Result<> Peer::on_other_frame(wire::Bytes bytes) {
   const Result<wire::Frame> parsed = wire::parse(bytes);
   if (!parsed) return fail(parsed.error());
   const wire::Frame& frame = *parsed;
-  // A handle that names nothing is no error: the frame may have crossed a withdrawal.
-  const auto awaiting = [&] { return worker_.requests().find_awaiting(frame.header.tag, *this); };
   switch (frame.type()) {
     case Type::kMessage:
       on_message(*this, frame);
       return {};
     case Type::kFirst:
       return on_first(*this, frame);
-    case Type::kSegment:
-      return on_segment(*this, frame.payload);
     case Type::kRts:
       on_rts(*this, frame);
       return {};
     case Type::kCts: {
-      Request* request = awaiting();
+      Request* request = worker_.requests().find_awaiting(frame.header.tag, *this);
       if (request == nullptr) return {};
       auto* send = request->as<SendRequest>();
       return send != nullptr ? send->on_cts(frame.extent) : fail(FI_WEFT_E_MALFORMED);
@@ -257,13 +277,6 @@ Result<> Peer::on_frame(wire::Bytes bytes) {
     case Type::kWritten:
       context_.report_remote(*this, FI_RMA, frame.header.tag, frame.header.data);
       return {};
-    case Type::kAtomic:
-      return on_atomic(*this, frame);
-    case Type::kData:
-    case Type::kResult: {
-      Request* request = awaiting();
-      return request != nullptr ? request->on_answer(frame) : Result<>();
-    }
     case Type::kThrottle:
       throttle_ = static_cast<wire::Throttle>(
           std::min<uint32_t>(frame.header.data, std::to_underlying(wire::Throttle::kMessages)));

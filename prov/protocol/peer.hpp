@@ -83,6 +83,9 @@ class Peer final : public transport::LaneUser,
   void reply(Request& request);
   /// The same for a new frame without a payload. May throw std::bad_alloc, as begin() does.
   Reply& reply(wire::Type type, uint32_t data, uint64_t handle);
+  /// Sends a frame that serves the peer, at once if it can. A Reply must be in reserve, with the
+  /// capacity for the payload.
+  void answer(wire::Header header, wire::Bytes payload = {});
   /// Holds the request until stop_awaiting(), and lets the peer's answers find it.
   void await(Request& request) {
     request.is_awaiting = true;
@@ -148,6 +151,8 @@ class Peer final : public transport::LaneUser,
   void on_ended() override;
   void on_disposable() override;
 
+  void queue_answer(wire::Header header, wire::Bytes payload);
+  Result<> on_other_frame(wire::Bytes bytes);
   bool start(Operation& operation);
   bool pass_fence(Operation& operation);
   bool send_throttle(uint32_t flags, Delivery delivery);
@@ -207,6 +212,6 @@ Error resolve(const Peer& peer, const Iov& remote, uint64_t capability, uint64_t
 void count_on_regions(const Peer& peer, const Iov& remote);
 
 // atomic.cpp
-Result<> on_atomic(Peer& peer, const wire::Frame& frame);
+Result<> on_atomic(Peer& peer, wire::Bytes bytes);
 
 }  // namespace weft::protocol

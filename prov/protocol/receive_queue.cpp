@@ -59,26 +59,6 @@ Result<> ReceiveQueue::post(const Transfer& transfer) {
   return {};
 }
 
-/// The rest of try_post(), while messages wait.
-void ReceiveQueue::post_or_deliver(TagMatcher& matcher, Receive& receive) noexcept {
-  auto* message = static_cast<Unexpected*>(matcher.find_message(receive));
-  if (message == nullptr) return matcher.post(receive);
-  CompletionQueue* queue = message->peer->plain_queue();
-  if (queue != nullptr && message->form == Unexpected::Form::kWhole &&
-      message->size <= receive.capacity) {
-    transport::copy_bytes(receive.buffer, message->stored().data(), message->size);
-    Completion completion =
-        completion_of(*message->peer, message->envelope(), receive.context, receive.flags);
-    completion.buffer = receive.buffer;
-    queue->push(completion);
-    receives_.give(receive);
-    discard(*message);
-  } else {
-    deliver(*message, receive);
-  }
-  worker_.interface().run_woken();
-}
-
 Pattern ReceiveQueue::pattern_of(const Transfer& transfer) const {
   const bool tagged = (transfer.flags & FI_TAGGED) != 0;
   Pattern pattern;
@@ -257,7 +237,7 @@ bool ReceiveQueue::consume(Receive& receive, const Envelope& envelope, Match& ma
 }
 
 /// Needs a ReceiveRequest in reserve. True if the receive takes more.
-bool ReceiveQueue::deliver(Unexpected& message, Receive& receive) {
+[[gnu::noinline]] bool ReceiveQueue::deliver(Unexpected& message, Receive& receive) {
   using Form = Unexpected::Form;
   Peer& peer = *message.peer;
   const wire::Bytes stored = message.stored();

@@ -60,7 +60,10 @@ struct Unexpected : Label {
   uint32_t data;
   uint64_t length;
   Peer* peer;
-  void* claimant;
+  union {
+    void* claimant;
+    Unexpected* next_spare;
+  };
   uint32_t size;
   uint8_t flags;
   Form form;
@@ -78,6 +81,7 @@ class ReceiveQueue : Immovable {
 
   // ---- The short path, in eager.hpp
 
+  template <bool kIsLean>
   [[gnu::always_inline]] bool try_post(void* buffer, size_t length, void* descriptor,
                                        fi_addr_t peer, uint64_t flags, uint64_t tag,
                                        uint64_t ignore, void* context);
@@ -123,6 +127,9 @@ class ReceiveQueue : Immovable {
   uint64_t peak_bytes() const { return peak_bytes_; }
 
  private:
+  /// Records kept for reuse, so that a steady flow of small messages allocates nothing.
+  static constexpr size_t kMostSpare = 1024;
+
   TagMatcher& matcher_for(bool tagged) { return tagged ? tagged_ : untagged_; }
   TagMatcher& matcher_of(const Receive& receive) {
     return matcher_for((receive.flags & FI_TAGGED) != 0);
@@ -131,8 +138,16 @@ class ReceiveQueue : Immovable {
     return matcher_for((message.flags & wire::kTagged) != 0);
   }
 
+  // eager.hpp
+  [[gnu::always_inline]] bool try_hand_over(TagMatcher& matcher, Unexpected& message, void* buffer,
+                                            size_t length, uint64_t flags, void* context);
+  [[gnu::always_inline]] void recycle(Unexpected& message);
+  void add_spare(Unexpected& message) {
+    message.next_spare = std::exchange(spare_, &message);
+    ++spare_count_;
+  }
+
   // receive_queue.cpp
-  void post_or_deliver(TagMatcher& matcher, Receive& receive) noexcept;
   Pattern pattern_of(const Transfer& transfer) const;
   Receive& make_receive(const Transfer& transfer);
   Result<> peek(const Transfer& transfer);
@@ -146,7 +161,11 @@ class ReceiveQueue : Immovable {
   void release(Receive& shared, CompletionQueue* queue);
 
   // unexpected.cpp
-  bool try_store(Peer& peer, const wire::Header& header, size_t size) noexcept;
+  bool try_store(TagMatcher& matcher, Peer& peer, const wire::Header& header, size_t size) noexcept;
+  Unexpected& file(TagMatcher& matcher, Peer& peer, const Envelope& envelope, Unexpected::Form form,
+                   size_t size);
+  static void destroy(Unexpected* message);
+  void release_storage(Unexpected& message);
   void claim(Unexpected& message, void* context);
   void halt(Peer& peer);
   void release_halted(Peer& peer);
@@ -160,7 +179,7 @@ class ReceiveQueue : Immovable {
   Worker& worker_;
   size_t minimum_ = kMultiReceiveMinimum;
   List<Label, InOrder> claimed_;
-  List<Label, InOrder> spare_;
+  Unexpected* spare_ = nullptr;
   size_t spare_count_ = 0;
 
   size_t throttle_at_;

@@ -36,10 +36,10 @@ bool SendRequest::send_rts() {
 }
 
 /// The FIN.
-Result<> SendRequest::on_answer(const wire::Frame& frame) {
-  if (!frame.payload.empty()) return fail(FI_WEFT_E_MALFORMED);
-  if (frame.type() != Type::kResult) return {};
-  error = error_of_status(frame.header.data);
+Result<> SendRequest::on_answer(const wire::Header& answer, wire::Bytes payload) {
+  if (!payload.empty()) return fail(FI_WEFT_E_MALFORMED);
+  if (wire::type_of(answer.control) != Type::kResult) return {};
+  error = error_of_status(answer.data);
   if (error.code() == FI_WEFT_E_WITHDRAWN) error = Error(FI_WEFT_E_CANCELED);  // As we had asked.
   peer->stop_awaiting(*this);
   return {};
@@ -136,8 +136,8 @@ bool ReceiveRequest::advance() {
   return true;
 }
 
-Result<> ReceiveRequest::on_answer(const wire::Frame& frame) {
-  return take_answer(frame, match.local, match.length);
+Result<> ReceiveRequest::on_answer(const wire::Header& header, wire::Bytes payload) {
+  return take_answer(header, payload, match.local, match.length);
 }
 
 void ReceiveRequest::finish() {

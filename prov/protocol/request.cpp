@@ -12,14 +12,15 @@ Error error_of_status(uint32_t status) {
   return Error(is_known ? static_cast<fi_weft_error>(status) : FI_WEFT_E_REMOTE_OPERATION);
 }
 
-Result<> Request::take_answer(const wire::Frame& frame, const Iov& local, uint64_t length) {
-  const Error status = error_of_status(frame.header.data);
-  const bool is_last = frame.type() == wire::Type::kResult;
+Result<> Request::take_answer(const wire::Header& header, wire::Bytes payload, const Iov& local,
+                              uint64_t length) {
+  const Error status = error_of_status(header.data);
+  const bool is_last = wire::type_of(header.control) == wire::Type::kResult;
   const uint64_t missing = length - offset;
-  if (frame.payload.size() > missing || (is_last && !status && frame.payload.size() < missing))
+  if (payload.size() > missing || (is_last && !status && payload.size() < missing))
     return fail(FI_WEFT_E_MALFORMED);
-  if (!frame.payload.empty()) local.scatter(offset, frame.payload);
-  offset += frame.payload.size();
+  if (!payload.empty()) local.scatter(offset, payload);
+  offset += payload.size();
   if (!is_last) return {};
   error = status;
   peer->stop_awaiting(*this);

@@ -39,7 +39,7 @@ class Request : public transport::Tracker, public Hook<Queued>, public Hook<OfPe
   /// Reports it and gives it back, unless it has a further stage. Called when nothing holds it.
   virtual void finish() = 0;
   /// A data or result frame with its handle, while it awaits one.
-  virtual Result<> on_answer(const wire::Frame& frame) = 0;
+  virtual Result<> on_answer(const wire::Header& header, wire::Bytes payload) = 0;
   /// The process is exiting, so the application's buffer must not be touched again.
   virtual void release_buffer() = 0;
 
@@ -61,7 +61,8 @@ class Request : public transport::Tracker, public Hook<Queued>, public Hook<OfPe
   explicit Request(Kind its_kind) : Tracker(), kind(its_kind) {}
 
   /// Takes an answer's payload into `local`, of which `length` bytes are expected in all.
-  Result<> take_answer(const wire::Frame& frame, const Iov& local, uint64_t length);
+  Result<> take_answer(const wire::Header& header, wire::Bytes payload, const Iov& local,
+                       uint64_t length);
 };
 
 /// Until a local Iov has its keys, each entry keeps its buffer's descriptor in the key's place.
@@ -95,10 +96,7 @@ class Pins {
 /// A request that the application made, and that reports to it.
 class Operation : public Request {
  public:
-  /// Whether the application will hear of its success.
-  bool is_reported() const {
-    return (report.flags & FI_COMPLETION) != 0 || report.counter != nullptr;
-  }
+  bool is_reported() const { return report.is_wanted(); }
   /// Makes `local` a copy of the application's bytes. It may throw std::bad_alloc, unless `copy`
   /// has the capacity already.
   void keep_copy();
@@ -116,7 +114,8 @@ class Operation : public Request {
   uint64_t length = 0;
   uint32_t data = 0;
   Iov local;
-  /// An injected payload, or an atomic's operands and result. It keeps its capacity in the pool.
+  /// An injected payload, or all of an atomic's frame but the header. It keeps its capacity in the
+  /// pool.
   std::vector<std::byte> copy;
 
  protected:
@@ -146,7 +145,7 @@ class SendRequest final : public Operation {
   SendRequest() : Operation(kKind) {}
   bool advance() override;
   void finish() override;
-  Result<> on_answer(const wire::Frame& frame) override;
+  Result<> on_answer(const wire::Header& answer, wire::Bytes payload) override;
   void release_buffer() override;
 
   Result<> on_cts(const wire::Extent& extent);
@@ -212,7 +211,7 @@ class ReceiveRequest final : public Request {
   ReceiveRequest() : Request(kKind) {}
   bool advance() override;
   void finish() override;
-  Result<> on_answer(const wire::Frame& frame) override;
+  Result<> on_answer(const wire::Header& header, wire::Bytes payload) override;
   void release_buffer() override;
 
   /// Starts bringing in the payload of an RTS.
@@ -240,7 +239,7 @@ class RmaRequest final : public Operation {
   RmaRequest() : Operation(kKind) {}
   bool advance() override;
   void finish() override;
-  Result<> on_answer(const wire::Frame& frame) override;
+  Result<> on_answer(const wire::Header& header, wire::Bytes payload) override;
   void release_buffer() override;
 
   Iov remote;
@@ -263,10 +262,17 @@ class AtomicRequest final : public Operation {
   AtomicRequest() : Operation(kKind) {}
   bool advance() override;
   void finish() override;
-  Result<> on_answer(const wire::Frame& frame) override;
+  Result<> on_answer(const wire::Header& header, wire::Bytes payload) override;
   void release_buffer() override;
 
-  wire::Body<wire::Atomic> body;
+  /// Sends it now, if nothing is in its way.
+  bool try_start();
+
+  uint8_t type = 0;
+  size_t frame_size = 0;  ///< Of `copy`, which only grows.
+
+ private:
+  transport::OutgoingFrame outgoing() const;
 };
 
 /// One frame that we owe the peer, and that the application never hears of. For the answer to a
@@ -278,7 +284,9 @@ class Reply final : public Request {
   Reply() : Request(kKind) {}
   bool advance() override;
   void finish() override;
-  Result<> on_answer(const wire::Frame& /*frame*/) override { return {}; }
+  Result<> on_answer(const wire::Header& /*header*/, wire::Bytes /*payload*/) override {
+    return {};
+  }
   void release_buffer() override {}
 
   wire::Header header;
@@ -298,13 +306,9 @@ class Requests : Immovable {
   /// Makes sure that the next take() doesn't throw std::bad_alloc, and returns what it will.
   template <typename T>
   T& reserve() {
-    if (!has_reserve<T>()) [[unlikely]]
-      add(std::make_unique<T>());
+    if (free_[std::to_underlying(T::kKind)] == nullptr) [[unlikely]]
+      add<T>();
     return static_cast<T&>(*free_[std::to_underlying(T::kKind)]);
-  }
-  template <typename T>
-  bool has_reserve() const {
-    return free_[std::to_underlying(T::kKind)] != nullptr;
   }
 
   /// It is as its last user left it, apart from the members of Request.
@@ -330,6 +334,10 @@ class Requests : Immovable {
   /// A handle is an index, with the number of times that it has been reused above it.
   static constexpr uint64_t kReuse = uint64_t{1} << 32;
 
+  template <typename T>
+  [[gnu::cold, gnu::noinline]] void add() {
+    add(std::make_unique<T>());
+  }
   void add(std::unique_ptr<Request> request);
 
   std::array<Request*, std::to_underlying(Request::Kind::kCount)> free_ = {};

@@ -24,17 +24,53 @@ void use_descriptors(const RegionTable& regions, const Transfer& transfer, Iov& 
   local.has_keys = true;
 }
 
+bool needs_flush(const Transfer& transfer) {
+  constexpr uint64_t kDeliveredWrite = FI_WRITE | FI_DELIVERY_COMPLETE;
+  return (transfer.flags & kDeliveredWrite) == kDeliveredWrite && report_of(transfer).is_wanted();
+}
+
+/// Whether one put or get through the lane's memory would do, and so it needs no request. A short
+/// copy costs less than looking a descriptor up.
+bool is_one_copy(const Transfer& transfer) {
+  return (transfer.flags & (FI_FENCE | FI_MORE | FI_REMOTE_CQ_DATA)) == 0 &&
+         transfer.local.size() == 1 && transfer.remote.size() == 1 &&
+         (transfer.length <= kInjectLimit || transfer.descriptors == nullptr ||
+          transfer.descriptors[0] == nullptr);
+}
+
 }  // namespace
 
 // ---- The initiator
 
-Result<> EndpointContext::start_rma(const Transfer& transfer, fi_weft_traffic& traffic) {
+template <bool kIsRead>
+inline Result<> EndpointContext::start_rma(const Transfer& transfer, fi_weft_traffic& traffic) {
+  transport::Lane* lane = known_lane(transfer.peer);
+  if (lane == nullptr || lane->terms().rma_by_message || !is_one_copy(transfer) ||
+      (!kIsRead && needs_flush(transfer)))
+    return queue_rma(transfer, traffic);
+  const Iov::Entry remote = {transfer.remote[0].addr, transfer.length, transfer.remote[0].key};
+  void* local = transfer.local[0].iov_base;
+  if (!(kIsRead ? lane->try_get(local, remote, report_of(transfer), must_drain(transfer))
+                : lane->try_put(local, remote, report_of(transfer), must_drain(transfer))))
+    return queue_rma(transfer, traffic);
+  count(traffic, transfer.length);
+  return {};
+}
+
+Result<> EndpointContext::write(const Transfer& transfer) {
+  return start_rma<false>(transfer, statistics_.written);
+}
+
+Result<> EndpointContext::read(const Transfer& transfer) {
+  return start_rma<true>(transfer, statistics_.read);
+}
+
+[[gnu::noinline]] Result<> EndpointContext::queue_rma(const Transfer& transfer,
+                                                      fi_weft_traffic& traffic) {
   Peer& peer = *WEFT_TRY(peer_for(transfer));
-  auto& request = begin<RmaRequest>(peer, transfer);
+  auto& request = begin<RmaRequest>(peer, transfer, transfer.local);
   request.remote.assign_remote(transfer.remote);
-  constexpr uint64_t kDeliveredWrite = FI_WRITE | FI_DELIVERY_COMPLETE;
-  request.is_flush_due =
-      (transfer.flags & kDeliveredWrite) == kDeliveredWrite && request.is_reported();
+  request.is_flush_due = needs_flush(transfer);
   const bool is_copied =
       (transfer.flags & FI_WRITE) != 0 &&
       ((transfer.flags & FI_INJECT) != 0 || transfer.length <= peer.lane().terms().inline_size);
@@ -115,8 +151,8 @@ bool RmaRequest::write_as_frames() {
   return true;
 }
 
-Result<> RmaRequest::on_answer(const wire::Frame& frame) {
-  return take_answer(frame, local, length);
+Result<> RmaRequest::on_answer(const wire::Header& header, wire::Bytes payload) {
+  return take_answer(header, payload, local, length);
 }
 
 void RmaRequest::finish() {
@@ -153,6 +189,7 @@ Error resolve(const Peer& peer, const Iov& remote, uint64_t capability, uint64_t
 
 void count_on_regions(const Peer& peer, const Iov& remote) {
   const RegionTable& regions = peer.worker().domain().regions();
+  if (!regions.has_counters()) return;
   for (const Iov::Entry& entry : remote.all()) {
     const auto target = regions.resolve(entry.key, entry.address, entry.length, FI_REMOTE_WRITE);
     if (target) target->region->count_remote_write();

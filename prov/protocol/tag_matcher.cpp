@@ -8,16 +8,11 @@ namespace {
 constexpr int kFirstTableBits = 6;
 /// Enough for any MPI's protocol bits, and at worst 256 tags share a bucket.
 constexpr int kMostUnhashedBits = 8;
+/// Up to this many waiting messages are found sooner in order than they are hashed.
+constexpr size_t kFewMessages = 4;
 
 Pattern* earlier(Pattern* one, Pattern* other) {
   return one == nullptr || (other != nullptr && other->order < one->order) ? other : one;
-}
-
-Label* first_accepted(auto& labels, const Pattern& pattern) {
-  for (Label& label : labels) {
-    if (pattern.accepts(label.source, label.tag)) return &label;
-  }
-  return nullptr;
 }
 
 }  // namespace
@@ -74,30 +69,21 @@ void TagMatcher::prepare_to_add() {
   Table<Label, BySource> by_source(by_tag_.bits() + 1);
   by_tag_ = Table<Label, ByTag>(by_tag_.bits() + 1);
   by_source_ = std::move(by_source);
+  waiting_room_ = by_tag_.size();
   reindex_messages();
 }
 
 void TagMatcher::add(Label& label) {
   waiting_.push_back(label);
-  ++waiting_count_;
-  index(label);
+  if (++waiting_count_ > kFewMessages || is_indexed_) index_newest();
 }
 
-Label* TagMatcher::find_message(const Pattern& pattern) {
-  if ((pattern.ignore & hashed_bits_) != 0) return first_accepted(waiting_, pattern);
-  const uint64_t key = hash(pattern.source, pattern.tag);
-  return pattern.source == kAnySource ? first_accepted(by_tag_.at(key), pattern)
-                                      : first_accepted(by_source_.at(key), pattern);
-}
-
-void TagMatcher::remove(Label& label) {
-  unlist<InOrder>(label);
-  unlist<BySource>(label);
-  unlist<ByTag>(label);
-  --waiting_count_;
+[[gnu::noinline]] void TagMatcher::index_newest() {
+  std::exchange(is_indexed_, true) ? index(waiting_.back()) : reindex_messages();
 }
 
 void TagMatcher::reindex_messages() {
+  if (!is_indexed_) return;
   // Each goes to the back of its buckets in turn, which leaves them in order of arrival.
   for (Label& label : waiting_) {
     unlist<BySource>(label);

@@ -71,17 +71,40 @@ class TagMatcher : Immovable {
   }
 
   [[gnu::always_inline]] void remove(Pattern& pattern) {
+    if (!is_listed<InOrder>(pattern)) std::unreachable();
     unlist<InOrder>(pattern);
     ++posted_room_;
   }
 
-  bool is_prepared_to_add() const { return waiting_count_ < by_tag_.size(); }
+  bool is_prepared_to_add() const { return waiting_count_ < waiting_room_; }
   /// Call it before add(). May throw std::bad_alloc, which changes nothing.
   void prepare_to_add();
   void add(Label& label);
   /// The first message to have arrived that the pattern accepts, or null.
-  Label* find_message(const Pattern& pattern);
-  void remove(Label& label);
+  Label* find_message(const Pattern& pattern) {
+    return find_message(pattern.source, pattern.tag, pattern.ignore);
+  }
+  [[gnu::always_inline]] Label* find_message(Source source, uint64_t tag, uint64_t ignore) {
+    const auto first_accepted = [&](auto& labels) -> Label* {
+      for (Label& label : labels) {
+        if (((label.tag ^ tag) & ~ignore) == 0 && (source == kAnySource || source == label.source))
+          return &label;
+      }
+      return nullptr;
+    };
+    if (!is_indexed_ || (ignore & hashed_bits_) != 0) return first_accepted(waiting_);
+    const uint64_t key = hash(source, tag);
+    return source == kAnySource ? first_accepted(by_tag_.at(key))
+                                : first_accepted(by_source_.at(key));
+  }
+  [[gnu::always_inline]] void remove(Label& label) {
+    unlist<InOrder>(label);
+    --waiting_count_;
+    if (!is_indexed_) return;
+    unlist<BySource>(label);
+    unlist<ByTag>(label);
+    is_indexed_ = waiting_count_ != 0;
+  }
   /// Call it after changing the source of waiting messages.
   void reindex_messages();
 
@@ -128,18 +151,21 @@ class TagMatcher : Immovable {
   Pattern* find_among_kinds(Source source, uint64_t tag);
   void rehash_receives(int bits, uint64_t hashed_bits);
   void index(Label& label);
+  void index_newest();
 
   uint64_t hashed_bits_ = UINT64_MAX;
   uint64_t last_order_ = 0;
   ptrdiff_t posted_room_;  // Receives that the table takes before it should grow.
   size_t waiting_count_ = 0;
   uint8_t kinds_ = 0;
+  bool is_indexed_ = false;  // From when more than a few messages wait, until none does.
   Table<Pattern, InOrder> posted_;
   List<Pattern, InOrder> wildcards_;
 
   List<Label, InOrder> waiting_;
   Table<Label, BySource> by_source_;
   Table<Label, ByTag> by_tag_;
+  size_t waiting_room_ = by_tag_.size();
 };
 
 }  // namespace weft::protocol

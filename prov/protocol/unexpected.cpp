@@ -3,20 +3,16 @@
 #include <new>
 
 #include "base/log.hpp"
-#include "protocol/endpoint_context.hpp"
+#include "protocol/eager.hpp"
 
 namespace weft::protocol {
 namespace {
 
-/// Records kept for reuse, so that a steady flow of small messages allocates nothing.
-constexpr size_t kMostSpare = 1024;
 /// What senders may have under way by the time that they hear of a throttle.
 constexpr size_t kUnderWay = size_t{8} << 20;
 
 /// What one peer may have here even when others have used up the limit.
 size_t allowance(size_t message_limit) { return std::max<size_t>(message_limit / kPeerShare, 16); }
-
-void destroy(Label* label) { delete static_cast<Unexpected*>(label); }
 
 size_t budgeted(const Unexpected& message) {
   const bool is_payload = message.form <= Unexpected::Form::kPartial;
@@ -44,21 +40,35 @@ ReceiveQueue::ReceiveQueue(Worker& worker, bool directed, const Settings& settin
       halt_at_(settings.unmatched_messages) {}
 
 // Each context has dropped its messages by now.
-ReceiveQueue::~ReceiveQueue() { spare_.clear_and_dispose(destroy); }
+ReceiveQueue::~ReceiveQueue() {
+  while (spare_ != nullptr) destroy(std::exchange(spare_, spare_->next_spare));
+}
+
+[[gnu::noinline]] void ReceiveQueue::destroy(Unexpected* message) { delete message; }
 
 Unexpected& ReceiveQueue::store(Peer& peer, const Envelope& envelope, Unexpected::Form form,
                                 size_t size) {
-  if (spare_.empty()) {
-    spare_.push_front(*new Unexpected);
-    ++spare_count_;
-  }
-  auto& message = static_cast<Unexpected&>(spare_.front());
+  if (spare_ == nullptr) add_spare(*new Unexpected);
+  Unexpected& message = *spare_;
   TagMatcher& matcher = matcher_for((envelope.flags & wire::kTagged) != 0);
   matcher.prepare_to_add();
   if (size > kAlwaysEager) message.large = std::make_unique_for_overwrite<std::byte[]>(size);
-  spare_.pop_front();
-  --spare_count_;
+  file(matcher, peer, envelope, form, size);
 
+  held_bytes_ += budgeted(message);
+  peak_bytes_ = std::max<uint64_t>(peak_bytes_, held_bytes_);
+  if (budgeted(message) != 0 && held_bytes_ > throttle_at_ && !is_listed<Throttled>(peer)) {
+    throttled_.push_back(peer);
+    peer.update_throttle();
+  }
+  return message;
+}
+
+/// Makes the first spare record that of a waiting message.
+Unexpected& ReceiveQueue::file(TagMatcher& matcher, Peer& peer, const Envelope& envelope,
+                               Unexpected::Form form, size_t size) {
+  Unexpected& message = *std::exchange(spare_, spare_->next_spare);
+  --spare_count_;
   message.tag = envelope.tag;
   message.source = peer.source();
   message.data = envelope.data;
@@ -70,14 +80,7 @@ Unexpected& ReceiveQueue::store(Peer& peer, const Envelope& envelope, Unexpected
   message.claimed = false;
   matcher.add(message);
   peer.add_unexpected();
-
-  held_bytes_ += budgeted(message);
-  peak_bytes_ = std::max<uint64_t>(peak_bytes_, held_bytes_);
   peak_messages_ = std::max(peak_messages_, ++held_messages_);
-  if (budgeted(message) != 0 && held_bytes_ > throttle_at_ && !is_listed<Throttled>(peer)) {
-    throttled_.push_back(peer);
-    peer.update_throttle();
-  }
   if (held_messages_ > halt_at_) [[unlikely]]
     halt(peer);
   return message;
@@ -106,13 +109,12 @@ Unexpected& ReceiveQueue::store(Peer& peer, const Envelope& envelope, Unexpected
 }
 
 /// Declines whatever store() would have to allocate for. The payload follows the header.
-[[gnu::noinline, gnu::flatten]] bool ReceiveQueue::try_store(Peer& peer, const wire::Header& header,
+[[gnu::noinline, gnu::flatten]] bool ReceiveQueue::try_store(TagMatcher& matcher, Peer& peer,
+                                                             const wire::Header& header,
                                                              size_t size) noexcept {
-  const Envelope envelope = Envelope::of(header, size);
-  const bool tagged = (envelope.flags & wire::kTagged) != 0;
-  if (size > kAlwaysEager || spare_.empty() || !matcher_for(tagged).is_prepared_to_add())
-    return false;
-  Unexpected& message = store(peer, envelope, Unexpected::Form::kWhole, size);
+  if (size > kAlwaysEager || spare_ == nullptr || !matcher.is_prepared_to_add()) return false;
+  Unexpected& message =
+      file(matcher, peer, Envelope::of(header, size), Unexpected::Form::kWhole, size);
   transport::copy_bytes(message.small.data(), &header + 1, size);
   return true;
 }
@@ -130,18 +132,14 @@ void ReceiveQueue::discard(Unexpected& message) {
   } else {
     matcher_of(message).remove(message);
   }
+  recycle(message);
+}
+
+[[gnu::noinline]] void ReceiveQueue::release_storage(Unexpected& message) {
+  message.large.reset();
   held_bytes_ -= budgeted(message);
-  --held_messages_;
   if (held_bytes_ <= throttle_at_ / 2)
     throttled_.clear_and_dispose([](Peer* peer) { peer->update_throttle(); });
-  message.peer->drop_unexpected();
-  if (!halted_.empty()) [[unlikely]]
-    release_halted(*message.peer);
-
-  if (spare_count_ == kMostSpare) return destroy(&message);
-  message.large.reset();
-  spare_.push_front(message);
-  ++spare_count_;
 }
 
 /// `visit` may discard the message that it is given.

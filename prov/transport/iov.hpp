@@ -86,30 +86,37 @@ class Iov {
   }
 
   void gather(uint64_t offset, std::span<std::byte> out) const {
-    walk(offset, out.size(), [&](std::byte* bytes, size_t done, size_t length) {
-      std::memcpy(out.data() + done, bytes, length);
-    });
+    if (!is_one_piece(offset, out.size())) [[unlikely]]
+      return copy_pieces<true>(offset, out.data(), out.size());
+    copy_bytes(out.data(), entries_[0].bytes() + offset, out.size());
   }
 
   /// Drops what lies past the end.
   void scatter(uint64_t offset, std::span<const std::byte> in) const {
-    walk(offset, in.size(), [&](std::byte* bytes, size_t done, size_t length) {
-      std::memcpy(bytes, in.data() + done, length);
-    });
+    if (!is_one_piece(offset, in.size())) [[unlikely]]
+      return copy_pieces<false>(offset, in.data(), in.size());
+    copy_bytes(entries_[0].bytes() + offset, in.data(), in.size());
   }
 
   /// Of a local one: it is registered, and so a device can use it without a copy.
   bool has_keys = false;
 
  private:
-  [[gnu::always_inline]] void walk(uint64_t offset, size_t length, const auto& copy) const {
-    if (count_ == 1 && length != 0 && offset + length <= entries_[0].length) [[likely]]
-      return copy(entries_[0].bytes() + offset, 0, length);
+  bool is_one_piece(uint64_t offset, size_t length) const {
+    return count_ == 1 && offset + length <= entries_[0].length;
+  }
+
+  template <bool kGathers>
+  [[gnu::noinline]] void copy_pieces(uint64_t offset, auto* flat, size_t length) const {
     for (size_t done = 0; done < length;) {
       const Entry rest = from(offset + done);
       if (rest.length == 0) return;
       const size_t part = std::min<uint64_t>(rest.length, length - done);
-      copy(rest.bytes(), done, part);
+      if constexpr (kGathers) {
+        std::memcpy(flat + done, rest.bytes(), part);
+      } else {
+        std::memcpy(rest.bytes(), flat + done, part);
+      }
       done += part;
     }
   }

@@ -63,6 +63,12 @@ struct Delivery {
 };
 
 struct OutgoingFrame {
+  /// Writes all that follows the header.
+  void copy_rest(std::byte* out) const {
+    copy_bytes(out, body.data(), body.size());
+    if (length != 0) payload->gather(offset, {out + body.size(), length});
+  }
+
   wire::Header header;
   wire::Bytes body;
   // Then `length` bytes of the payload, from `offset` on.
@@ -78,13 +84,14 @@ class LaneUser {
   virtual void on_open() = 0;
   /// The peer has been reached, for the first time or after a repair.
   virtual void on_connected() = 0;
-  /// The only time when the user may send. Its result says whether the short path may be used until
+  /// The user may send what waits. Its result says whether the short path may be used until
   /// the next call, which it may not if a new message would overtake something.
   virtual bool on_writable() = 0;
-  /// A failure ends the lane. After std::bad_alloc the same frame comes again later.
+  /// A failure changes nothing, and ends the lane. After std::bad_alloc the same frame comes again
+  /// later. The frame has at least its header.
   virtual Result<> on_frame(wire::Bytes frame) = 0;
   virtual void on_complete(Tracker& tracker, Error error) = 0;
-  /// The end of a frame that has no tracker: one from the short path, or one that was lost.
+  /// The end of a request that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
   /// A concrete user may hide this with one that the short path can inline.
   void on_success(const Report& report) { on_report(report, {}); }
@@ -121,6 +128,12 @@ class Lane : public Hook<Runnable>, Immovable {
     bool negotiates = false;      ///< The peer has feature bit 1 of docs/protocol.md.
   };
 
+  /// What the way to the peer costs, as far as the lane knows from the start.
+  struct Costs {
+    double nanoseconds_per_byte = 0;  ///< Zero if unknown.
+    double round_trip_nanoseconds = 0;
+  };
+
   enum class Pending : uint8_t {
     kConnection,       ///< It can send at present, as far as it knows.
     kAnything,         ///< Requests that are with the device.
@@ -140,8 +153,29 @@ class Lane : public Hook<Runnable>, Immovable {
   /// Whether it is the answering end of a lane from its context to itself.
   bool is_echo() const { return is_echo_; }
   const Terms& terms() const { return terms_; }
+  virtual Costs costs() const { return {}; }
   /// No error while the lane lives.
   Error ending() const { return ending_; }
+
+  // These go out at once, or decline without a trace, as they do unless the short path is open. So
+  // they pass nothing that waits. They may be called from on_frame() too.
+
+  virtual bool try_send(const OutgoingFrame& /*frame*/, Delivery /*delivery*/) { return false; }
+  /// Cuts as many frames of Terms::fragment_size from the payload as can go out, each with this
+  /// header and at Level::kNone. It leaves the last byte, and returns how many it has sent.
+  virtual size_t try_send_parts(wire::Header /*header*/, wire::Bytes /*payload*/,
+                                bool /*must_drain*/) {
+    return 0;
+  }
+  /// A whole put or get through the lane's own memory, at Level::kArrived. It ends in on_report().
+  virtual bool try_put(const void* /*local*/, const Iov::Entry& /*remote*/,
+                       const Report& /*report*/, bool /*must_drain*/) {
+    return false;
+  }
+  virtual bool try_get(void* /*local*/, const Iov::Entry& /*remote*/, const Report& /*report*/,
+                       bool /*must_drain*/) {
+    return false;
+  }
 
   // Only from on_writable(). False means no room, and on_writable() comes again when there is some.
 
@@ -176,8 +210,9 @@ class Lane : public Hook<Runnable>, Immovable {
   /// this context.
   virtual const Report* track(void* context, Tracker& tracker) = 0;
 
-  /// Takes back from the device the puts and gets whose trackers have an error.
-  virtual void recall_failed() {}
+  /// At exit: takes back from the device the puts and gets whose trackers have an error, and drops
+  /// what any try_get() still brings.
+  virtual void recall() {}
 
   /// on_ended() follows once the device has let go of every buffer.
   virtual void end(Error reason) = 0;

@@ -19,7 +19,8 @@ class PathEvents {
   /// From any thread. Each bit is a kind of mail, and what the thread wrote before is visible after
   /// take_mail().
   void send_mail(uint8_t kinds = 1);
-  bool has_mail() const { return mail_.load(std::memory_order_relaxed) != 0; }
+  uint8_t mail() const { return mail_.load(std::memory_order_relaxed); }
+  bool has_mail() const { return mail() != 0; }
   uint8_t take_mail() { return mail_.exchange(0, std::memory_order_acquire); }
 
   /// Makes the descriptors unreadable. Poll and look for mail once more afterwards.

@@ -173,6 +173,16 @@ bool is_usable(const Port& port) {
 
 // On iWARP one link that found the shared queue empty would end. Broadcom's driver reports no
 // flushed receive of a shared queue, so each broken link could lose a buffer for good.
+size_t Port::speed() const {
+  // Each field has one bit set: ibv_query_port(3).
+  constexpr size_t kLanes[] = {1, 4, 8, 12, 2};
+  constexpr size_t kMegabits[] = {2'500, 5'000, 10'000, 10'000, 14'000, 25'000, 50'000, 100'000};
+  const auto width = static_cast<size_t>(std::countr_zero(attributes.active_width));
+  const auto speed = static_cast<size_t>(std::countr_zero(attributes.active_speed));
+  if (width >= std::size(kLanes) || speed >= std::size(kMegabits)) return 0;
+  return kLanes[width] * kMegabits[speed] * 1'000'000;
+}
+
 bool Port::shares_receives() const {
   return device.max_srq > 0 && !is_iwarp() && device.vendor_id != kBroadcom;
 }

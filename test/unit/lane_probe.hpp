@@ -45,6 +45,8 @@ struct Ticket : transport::Tracker {
   transport::Delivery at(transport::Level level) {
     return {.tracker = this, .level = level, .is_awaited = true};
   }
+  /// For a request that has no tracker.
+  Report report() { return {.context = this, .flags = FI_COMPLETION}; }
 
   int ends = 0;
   Error result;
@@ -98,8 +100,9 @@ class Probe final : public transport::LaneUser {
     ++ticket.ends;
     if (error) ticket.result = error;
   }
-  void on_report(const Report& /*report*/, Error /*error*/) override {
-    FAIL("a report that nobody asked for");
+  void on_report(const Report& report, Error error) override {
+    if (report.context == nullptr) FAIL("a report that nobody asked for");
+    on_complete(*static_cast<Ticket*>(report.context), error);
   }
   void on_order_lost(Error /*error*/) override { FAIL("the order was lost"); }
   bool on_tick() override {

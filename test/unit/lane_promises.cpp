@@ -8,6 +8,7 @@
 #include "transport/rc/listener.hpp"
 
 extern "C" {
+#include "../api/support/device.h"
 #include "../api/support/faults.h"
 }
 
@@ -236,6 +237,46 @@ LANE_TEST(a_get_has_its_bytes_when_it_completes) {
   rig.progress_until([&] { return offset == source.size() && ticket.holds == 0; });
   assert_false(static_cast<bool>(ticket.result));
   assert_true(target == source);
+}
+
+// The memory lane declines them all.
+TEST(what_goes_out_at_once_keeps_its_order_and_what_is_declined_leaves_no_trace) {
+  if (on_iwarp()) skip_because("iWARP has no short path");
+  auto& rig = make<RcRig>();
+  transport::Lane& lane = *rig.near().lane;
+  const size_t part = lane.terms().largest_frame - sizeof(wire::Header);
+  const Buffer body = patterned(2 * part + 1, 3);
+  auto& target = make<Buffer>(sizeof(uint64_t));
+  const Iov::Entry remote = rig.expose(target).from(0);
+  const auto until = [&](const auto& is_taken) {
+    bool is_done = false;
+    rig.progress_until([&] { return is_done = is_done || is_taken(); });
+  };
+  rig.disturb();
+  for (uint64_t number = 1; number <= 100; ++number) {
+    Ticket put;
+    Ticket get;
+    uint64_t fetched = 0;
+    put.holds = get.holds = 1;
+    until([&] { return lane.try_put(&number, remote, put.report(), false); });
+    until([&] { return lane.try_get(&fetched, remote, get.report(), false); });
+    wire::Bytes rest = body;
+    until([&] {
+      rest = rest.subspan(lane.try_send_parts(numbered(number), rest, false));
+      return rest.size() == 1;
+    });
+    until([&] { return lane.try_send({numbered(number), rest}, {}); });
+    rig.progress_until([&] { return put.ends + get.ends == 2 && rig.far().frames.size() >= 3; });
+
+    assert_false(put.result || get.result);
+    assert_int_equal(fetched, number);
+    Buffer arrived;
+    for (const Buffer& frame : std::exchange(rig.far().frames, {})) {
+      assert_int_equal(number_in(frame), number);
+      arrived.insert(arrived.end(), frame.begin() + sizeof(wire::Header), frame.end());
+    }
+    assert_true(arrived == body);
+  }
 }
 
 LANE_TEST(a_frame_that_has_arrived_outlives_its_sender) {

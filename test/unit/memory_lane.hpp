@@ -24,6 +24,8 @@ class MemoryLane final : public transport::Lane, public Hook<InMemory> {
 
   /// Opens both lanes, which must have their users.
   static void join(MemoryLane& one, MemoryLane& other);
+  /// Those of a 400 Gbit/s port.
+  Costs costs() const override { return {0.02, 2500}; }
   Terms& change_terms() { return terms_; }
   /// Takes all that the far end has queued.
   void take_arrivals();

@@ -82,6 +82,21 @@ extern "C" void* __wrap_malloc(size_t size) {
   return memory_is_exhausted ? nullptr : __real_malloc(size);
 }
 
+TEST(reads_that_always_find_one_entry_still_drive_once_in_16) {
+  CompletionQueue& queue = open_queue(open_domain());
+  Pusher idle;
+  idle.queue = &queue;
+  assert_true(queue.drivers().add(idle).has_value());
+  for (size_t number = 0; number < 160; ++number) {
+    queue.store() = {.context = context_of(number)};
+    fi_cq_msg_entry entries[2] = {};
+    assert_int_equal(queue.read(entries, 2), 1);
+    assert_ptr_equal(entries[0].op_context, context_of(number));
+  }
+  assert_int_equal(idle.calls, 10);
+  queue.drivers().remove(idle);
+}
+
 TEST(entries_keep_their_order_wherever_they_are_pushed) {
   CompletionQueue& queue = open_queue(open_domain());
   Pusher pusher;
@@ -89,6 +104,7 @@ TEST(entries_keep_their_order_wherever_they_are_pushed) {
   assert_true(queue.drivers().add(pusher).has_value());
   uint64_t seed = 1;
   size_t expected = 0;
+  size_t undriven = 0;
   for (size_t step = 0; step < 20000 || expected < pusher.end; ++step) {
     // Bursts build a backlog, and the quiet between them drains it.
     if (step < 20000) pusher.end += next_random(&seed) % (step % 1000 < 100 ? 9 : 2);
@@ -97,7 +113,11 @@ TEST(entries_keep_their_order_wherever_they_are_pushed) {
     const size_t room = next_random(&seed) % 9;
     const size_t calls = pusher.calls;
     const ssize_t count = queue.read(entries, room);
-    assert_int_equal(pusher.calls, calls + 1);
+    // Only a read that hands over the one stored entry may leave the drivers out, and not for long.
+    undriven = pusher.calls == calls ? undriven + 1 : 0;
+    if (undriven == 0) assert_int_equal(pusher.calls, calls + 1);
+    if (undriven != 0) assert_int_equal(count, 1);
+    assert_in_range(undriven, 0, 15);
     assert_null(entries[room].op_context);
     assert_int_equal(count == -FI_EAGAIN, expected == pusher.end);
     assert_int_equal(count == -FI_EAVAIL, expected < pusher.end && expected % 7 == 0);

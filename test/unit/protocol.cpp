@@ -75,7 +75,7 @@ Buffer join(std::initializer_list<wire::Bytes> parts) {
 
 /// An endpoint context, and the peer that a case plays.
 struct Bench {
-  Bench() {
+  explicit Bench(const Settings& settings = test_settings()) : fabric(settings, FI_VERSION(1, 17)) {
     fi_cq_attr attributes = {.format = FI_CQ_FORMAT_TAGGED};
     queue = must(CompletionQueue::open(domain, attributes, nullptr));
     bindings.transmit_queue = bindings.receive_queue = Ref(*queue);
@@ -169,7 +169,7 @@ struct Bench {
   }
 
   OwnedInfo info{fi_allocinfo()};
-  Fabric fabric{test_settings(), FI_VERSION(1, 17)};
+  Fabric fabric;
   Domain domain{fabric, *info};
   std::unique_ptr<CompletionQueue> queue;
   std::unique_ptr<MemoryRegion> region;
@@ -226,6 +226,18 @@ TEST(a_send_up_to_the_eager_limit_goes_in_segments) {
     arrived = join({arrived, bench.expect_frame(Type::kSegment).payload});
   assert_true(arrived == payload);
   bench.expect_success(payload);
+}
+
+TEST(an_automatic_eager_limit_follows_the_costs_of_the_lane) {
+  Settings settings;
+  settings.derives_eager_limit = true;
+  for (const auto& [length, type] : {std::pair(32768, Type::kFirst), {32769, Type::kRts}}) {
+    Buffer& payload = message(length);
+    auto& bench = make<Bench>(settings);
+    bench.send(payload);
+    bench.expect_frame(type);
+    clean_up();
+  }
 }
 
 TEST(a_receive_may_come_before_between_or_after_the_segments) {

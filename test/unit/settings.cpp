@@ -5,6 +5,8 @@
 #include <span>
 #include <string_view>
 
+#include "protocol/thresholds.hpp"
+
 extern "C" {
 #include "../api/support.h"
 }
@@ -47,6 +49,23 @@ void assert_ignored(const char* name, const char* value, T Settings::* field, co
 }
 
 }  // namespace
+
+TEST(an_automatic_eager_limit_falls_as_the_wire_outruns_a_copy) {
+  const auto limit_at = [](const Settings& settings, double gigabits) {
+    return weft::protocol::eager_limit_for(settings, {gigabits != 0 ? 8 / gigabits : 0, 2500});
+  };
+  assert_read("FI_WEFT_EAGER_LIMIT", " Auto ", &Settings::derives_eager_limit, true);
+  Settings settings;
+  assert_int_equal(limit_at(settings, 400), 128 * KIB);
+  settings.derives_eager_limit = true;
+  for (const double gigabits : {0, 25, 80, 100})
+    assert_int_equal(limit_at(settings, gigabits), 128 * KIB);
+  assert_int_equal(limit_at(settings, 200), 64 * KIB);
+  assert_int_equal(limit_at(settings, 400), 32 * KIB);
+  assert_int_equal(limit_at(settings, 800), 32 * KIB);
+  settings.buffer_size = MIB;
+  assert_int_equal(limit_at(settings, 400), 128 * KIB);
+}
 
 TEST(a_size_takes_binary_units_in_any_case) {
   for (const char* value : {"65536", "64k", "64K", "64KiB", "64kb", " 64 kib ", "0.0625M"}) {

@@ -102,7 +102,7 @@ Value inventory_of(const verbs::Port& port) {
   const ibv_device_attr& device = port.device;
   const std::string directory = port.context->device->ibdev_path;
   const int numa_node = numa_node_of(directory);
-  const size_t megabits = info::link_speed(port.attributes) / 1'000'000;
+  const size_t megabits = port.speed() / 1'000'000;
   const bool has_lid = port.attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
   const bool is_usable = obstacle_of(port) == verbs::Obstacle::kNone;
   return Value::record({

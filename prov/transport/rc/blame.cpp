@@ -74,6 +74,7 @@ void Lane::on_send_failed(Link& link, const ibv_wc& completion) {
 void Lane::blame(Packet& packet, Error error) {
   complete(packet, error);
   packet.state = {.kind = Packet::Kind::kFailed, .level = Level::kNone};
+  packet.report.flags = 0;  // Or its loss would be reported too.
 }
 
 /// A path may carry connection requests but no data, and so fail each new link at the same place.
@@ -82,7 +83,7 @@ void Lane::note_failure_at(const Packet& packet, Error refusal) {
   uint64_t place = 0;
   if (packet.state.kind == Packet::Kind::kFrame) {
     place = packet.sequence;
-  } else if (packet.tracker != nullptr) {
+  } else if (packet.is_transfer() || packet.tracker != nullptr) {
     place = packet.rdma.serial;
   }
   if (repeats_.count++ == 0 || place != repeats_.place) repeats_ = {place, now(), 1};

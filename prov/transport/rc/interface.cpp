@@ -92,34 +92,37 @@ ibv_qp_init_attr Interface::link_attributes() const {
 /// True if it found the CQ empty.
 bool Interface::progress_with_chores() noexcept {
   if (events_.has_mail()) read_mail();
-  std::span<const ibv_wc> batch = std::exchange(untaken_, {});
+  int count = std::exchange(untaken_, 0);
   if (failure_) {
     run_lanes();
     return true;
   }
-  if (batch.empty()) {
-    const int count = events_.queue().poll(completions_.data(), kBatch);
-    if (count < 0) {
-      fail(Error(FI_WEFT_E_POLL_CQ, EIO));
-      return true;
-    }
-    batch = {completions_.data(), static_cast<size_t>(count)};
+  if (count == 0) count = events_.queue().poll(completions_.data(), kBatch);
+  if (count < 0) {
+    on_poll_failed();
+    return true;
   }
-  if (batch.empty()) {
+  if (count == 0) {
     if (links_.has_retired()) send_pool_.give_slots(links_.destroy_retired());
     ++empty_polls_;
     runnable_.splice(runnable_.end(), settling_);
   }
   has_chores_ = true;
-  (this->*take_)(batch.data(), batch.data() + batch.size());
-  if (is_short_of_links_ && !batch.empty()) make_room(2 * kBatch, false);
+  count == 0 ? finish_batch() : (this->*take_)(count);
+  if (is_short_of_links_ && count != 0) make_room(2 * kBatch, false);
   if (tick_due_in_ != 0) {
-    tick_due_in_ = batch.size() < kBatch ? 0 : tick_due_in_ - 1;
+    tick_due_in_ = count < kBatch ? 0 : tick_due_in_ - 1;
     if (tick_due_in_ == 0) tick();
   }
   // Retired links wait for an empty CQ, which only this function looks out for.
   has_chores_ |= links_.has_due() || is_short_of_links_;
-  return batch.empty();
+  return count == 0;
+}
+
+void Interface::keep_untaken(const ibv_wc* first, int count) noexcept {
+  std::memmove(completions_.data(), first, count * sizeof *first);
+  untaken_ = count;
+  has_chores_ = true;
 }
 
 /// False if memory ran out, and the completion must be taken again.
@@ -130,9 +133,7 @@ bool Interface::take_slowly(const ibv_wc& completion) noexcept {
     link = links_.find(completion.qp_num);
   }
   if (ReceiveRing::is_receive(completion)) return take_receive(completion, link);
-  if (link != nullptr && link->lane != nullptr) link->lane->on_sent(*link, completion);
-  is_reclaiming_ = is_reclaiming_ && !send_pool_.slots_are_abundant();
-  if (!starved_.empty()) wake_starved();
+  if (link != nullptr && link->lane != nullptr) take_sent<transport::LaneUser>(*link, completion);
   return true;
 }
 
@@ -180,7 +181,7 @@ void Interface::finish_batch() noexcept {
   }
   has_deferred_ = false;
   send_pool_.close_short_path(false);
-  has_chores_ = !untaken_.empty() || failure_ || links_.has_due() || tick_due_in_ != 0 ||
+  has_chores_ = untaken_ != 0 || failure_ || links_.has_due() || tick_due_in_ != 0 ||
                 is_short_of_links_ || ring_.needs_repost() || !settling_.empty();
 }
 
@@ -215,7 +216,13 @@ void Interface::retire(Link& link) {
 
 void Interface::starve(Lane& lane) {
   if (!is_listed<transport::Runnable>(lane)) starved_.push_back(lane);
+  is_short_of_resources_ = true;
   want_tick();
+}
+
+void Interface::on_resources_back() {
+  is_short_of_resources_ = is_reclaiming_ = is_reclaiming_ && !send_pool_.slots_are_abundant();
+  wake_starved();
 }
 
 void Interface::await_empty_queue(Lane& lane) {
@@ -231,6 +238,7 @@ void Interface::defer(Lane& lane) {
 
 [[gnu::noinline]] void Interface::reclaim_slots() {
   if (std::exchange(is_reclaiming_, true)) return;
+  is_short_of_resources_ = true;
   for (Lane& lane : lanes_) lane.poll_arrivals();
 }
 
@@ -292,6 +300,8 @@ void Interface::on_device_event(const verbs::DeviceEvent& event) {
   if (event.type == IBV_EVENT_PORT_ERR) is_port_down_ = true;
   if (event.type == IBV_EVENT_PORT_ACTIVE) is_port_down_ = false;
 }
+
+void Interface::on_poll_failed() noexcept { fail(Error(FI_WEFT_E_POLL_CQ, EIO)); }
 
 void Interface::fail(Error error) {
   if (failure_) return;

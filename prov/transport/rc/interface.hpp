@@ -8,8 +8,8 @@
 #include "transport/rc/canceled_calls.hpp"
 #include "transport/rc/flush_page.hpp"
 #include "transport/rc/geometry.hpp"
-#include "transport/rc/lane.hpp"
 #include "transport/rc/receive_ring.hpp"
+#include "transport/rc/short_path.hpp"
 #include "verbs/path_events.hpp"
 
 namespace weft::rc {
@@ -54,6 +54,8 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   ibv_qp_init_attr link_attributes() const;
   const FlushPage& flush_page() const { return flush_page_; }
   Windows& windows() { return windows_; }
+  /// Whether so many receives are spent that they must be posted again before any frame is sent.
+  bool owes_receives() const { return ring_.needs_repost(); }
 
   void add(Lane& lane) { lanes_.push_back(lane); }
   void add(Link& link);
@@ -96,13 +98,17 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   void read_news();
   bool progress_with_chores() noexcept;
   template <typename User>
-  [[gnu::noinline]] void take(const ibv_wc* next, const ibv_wc* end) noexcept;
+  [[gnu::noinline]] void take(int count) noexcept;
   template <typename User>
   [[gnu::always_inline]] bool try_take(const ibv_wc& completion);
+  template <typename User>
+  [[gnu::always_inline]] void take_sent(Link& link, const ibv_wc& completion);
   bool take_slowly(const ibv_wc& completion) noexcept;
   bool take_receive(const ibv_wc& completion, Link* link) noexcept;
+  [[gnu::cold]] void keep_untaken(const ibv_wc* first, int count) noexcept;
   void finish_batch() noexcept;
   void run_lanes() override;
+  [[gnu::noinline]] void on_resources_back();
   void wake_starved() {
     has_chores_ |= !starved_.empty();
     runnable_.splice(runnable_.end(), starved_);
@@ -119,6 +125,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   void on_keepalive_timer() { events_.send_mail(kKeepalive); }
   void probe_idle_links();
   void on_device_event(const verbs::DeviceEvent& event) override;
+  [[gnu::cold, gnu::noinline]] void on_poll_failed() noexcept;
   void fail(Error error);
 
   // The links must go before the queues, and the queues before the buffers.
@@ -131,8 +138,8 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   FlushPage flush_page_;
   LinkTable links_;
   std::array<ibv_wc, kBatch> completions_ = {};
-  std::span<const ibv_wc> untaken_;  // Completions that found no memory.
-  void (Interface::*take_)(const ibv_wc*, const ibv_wc*) noexcept = nullptr;
+  int untaken_ = 0;  // The first of those, which found no memory.
+  void (Interface::*take_)(int) noexcept = nullptr;
 
   Domain& domain_;
   transport::InterfaceUser& user_;
@@ -147,6 +154,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   List<Lane, Parked> parked_;  // The longest first.
   bool is_short_of_links_ = false;
   bool is_reclaiming_ = false;
+  bool is_short_of_resources_ = false;  // It is reclaiming, or a lane has starved.
   bool keeps_alive_ = false;
   // A tick judges the peers' silence, so it waits until what they have sent has been taken. This
   // is how many more batches it waits at most, or zero if none is due.
@@ -165,40 +173,55 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
 
 template <typename User>
 inline void Interface::progress() noexcept {
-  if (has_chores_ || events_.has_mail()) [[unlikely]] {
+  if ((static_cast<uint8_t>(has_chores_) | events_.mail()) != 0) [[unlikely]] {
     progress_with_chores();
     return;
   }
   const int count = events_.queue().poll(completions_.data(), kBatch);
-  if (count > 0) return take<User>(completions_.data(), completions_.data() + count);
+  if (count > 0) return take<User>(count);
   if (count < 0) [[unlikely]]
-    fail(Error(FI_WEFT_E_POLL_CQ, EIO));
+    on_poll_failed();
 }
 
+/// `count` is not zero.
 template <typename User>
-void Interface::take(const ibv_wc* next, const ibv_wc* end) noexcept {
-  for (; next != end; ++next) {
+void Interface::take(int count) noexcept {
+  const ibv_wc* next = completions_.data();
+  do {
     if (!try_take<User>(*next) && !take_slowly(*next)) [[unlikely]] {
-      untaken_ = {next, end};
-      has_chores_ = true;
+      keep_untaken(next, count);
       break;
     }
-  }
+    ++next;
+  } while (--count != 0);
   if (to_acknowledge_ != nullptr || has_chores_ || ring_.needs_repost()) finish_batch();
 }
 
 template <typename User>
 inline bool Interface::try_take(const ibv_wc& completion) {
-  if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV) [[unlikely]]
+  Link* link = links_.find(completion.qp_num);
+  if (link == nullptr) [[unlikely]]
     return false;
-  const Link* link = links_.find(completion.qp_num);
-  if (link == nullptr || link->short_lane == nullptr) [[unlikely]]
+  if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV) {
+    if (ReceiveRing::is_receive(completion) || link->lane == nullptr) [[unlikely]]
+      return false;
+    take_sent<User>(*link, completion);
+    return true;
+  }
+  if (link->short_lane == nullptr) [[unlikely]]
     return false;
   ReceiveRing::Slot& slot = ReceiveRing::slot_of(completion);
   if (!link->short_lane->try_receive<User>(slot.bytes(), completion.byte_len, *this)) [[unlikely]]
     return false;
   ring_.spend(slot);
   return true;
+}
+
+template <typename User>
+inline void Interface::take_sent(Link& link, const ibv_wc& completion) {
+  link.lane->on_sent<User>(link, completion);
+  if (is_short_of_resources_) [[unlikely]]
+    on_resources_back();
 }
 
 }  // namespace weft::rc

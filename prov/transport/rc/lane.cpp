@@ -26,12 +26,20 @@ Lane::Lane(LaneFactory& factory, const PeerKey& key)
   } else if (port.blames_unsignalled()) {
     signalling_ = Signalling::kEveryTransfer;
   }
+  owns_receives_ = !port.shares_receives();
   terms_.inline_size = static_cast<uint32_t>(pool_.inline_limit());
   terms_.copy_size = static_cast<uint32_t>(pool_.buffers().buffer_size());
   terms_.largest_key = UINT32_MAX;
 }
 
 Interface& Lane::interface() const { return static_cast<Interface&>(interface_); }
+
+Lane::Costs Lane::costs() const {
+  // An RDMA read of a few bytes through one switch, which is a few microseconds on any NIC.
+  constexpr double kRoundTrip = 2500;
+  const size_t bits = interface().domain().port().speed();
+  return {bits != 0 ? 8e9 / static_cast<double>(bits) : 0, kRoundTrip};
+}
 
 void Lane::enter(State state) {
   state_ = state;
@@ -49,20 +57,70 @@ void Lane::make_due(Due request) {
 
 // ---- Sending
 
-/// The rest of send_reserved(), for a message that is longer, or whose end somebody waits for.
-void Lane::send_followed(Packet& packet, const void* payload, uint64_t flags) {
-  transport::copy_bytes(packet.storage + sizeof(wire::Header), payload,
-                        packet.length - sizeof(wire::Header));
-  const bool reports = (flags & FI_COMPLETION) != 0 || packet.report.counter != nullptr;
-  const Level level = reports ? transport::level_for(flags) : Level::kNone;
-  packet.state = {
-      .kind = Kind::kFrame, .level = level, .must_drain = !reports || (flags & kInjectCall) != 0};
-  if (level == Level::kCounted) {
-    packet.storage[0] |= std::byte{wire::kWantsAck};
-    await_count(packet);
+[[gnu::flatten]] bool Lane::try_send(const transport::OutgoingFrame& frame, Delivery delivery) {
+  // An answer counts the frames at hand, and so would promise buffers that aren't there yet.
+  if (delivery.is_reply && (owns_receives_ || interface().owes_receives())) return false;
+  const size_t length = frame.body.size() + frame.length;
+  Packet* packet = try_reserve(length);
+  if (packet == nullptr) return false;
+  frame.copy_rest(packet->bytes() + sizeof frame.header);
+  packet->length = static_cast<uint32_t>(sizeof frame.header + length);
+  packet->follow(Kind::kFrame, delivery);
+  // A peer that is answered at once may still be busy, and only this countdown finds that out.
+  const uint32_t until_count = delivery.is_reply ? tally_.until_count : fresh_tally_.until_count;
+  post_frame<false>(*packet, frame.header, delivery.level, delivery.is_awaited);
+  tally_.until_count = until_count;
+  return true;
+}
+
+[[gnu::flatten]] size_t Lane::try_send_parts(wire::Header header, wire::Bytes payload,
+                                             bool must_drain) {
+  const uint32_t whole = terms_.fragment_size;
+  const size_t part = whole - sizeof header;
+  if (whole <= Packet::kInlineCapacity) return 0;
+  wire::Bytes rest = payload;
+  for (; rest.size() > part && has_short_room() && take_short_credit(); rest = rest.subspan(part)) {
+    Packet* packet = take_packet(true, false);
+    if (packet == nullptr) break;
+    packet->length = whole;
+    packet->follow(Kind::kFrame, {.must_drain = must_drain});
+    std::memcpy(packet->buffer->bytes + sizeof header, rest.data(), part);
+    post_frame<false>(*packet, header, Level::kNone, false);
   }
-  post_inline(packet, level == Level::kArrived);
-  if (level == Level::kPosted && queue_pair_ != nullptr) complete(packet, {});
+  return payload.size() - rest.size();
+}
+
+template <Kind kKind>
+inline bool Lane::try_transfer(void* local, const Iov::Entry& remote, const Report& report,
+                               bool must_drain) {
+  const uint64_t length = remote.length;
+  if (length == 0 || length > terms_.copy_size || length > interface().largest_transfer() ||
+      remote.key > UINT32_MAX || !has_short_room()) [[unlikely]]
+    return false;
+  Packet* packet = take_packet(kKind == Kind::kRead || length > terms_.inline_size, false);
+  if (packet == nullptr) [[unlikely]]
+    return false;
+  if (kKind == Kind::kWrite) transport::copy_bytes(packet->bytes(), local, length);
+  packet->report = report;
+  packet->rdma = {.remote = remote.address,
+                  .remote_key = static_cast<uint32_t>(remote.key),
+                  .serial = ++transfers_,
+                  .landing = local};
+  packet->length = static_cast<uint32_t>(length);
+  packet->state = {.kind = kKind, .level = Level::kArrived, .must_drain = must_drain};
+  const bool signalled = kKind == Kind::kRead || report.is_wanted() ||
+                         signalling_ == Signalling::kEveryTransfer || frees_resources(*packet);
+  post_alone(pool_.request_for(*packet, add_to_log(*packet, signalled)));
+  return true;
+}
+
+bool Lane::try_put(const void* local, const Iov::Entry& remote, const Report& report,
+                   bool must_drain) {
+  return try_transfer<Kind::kWrite>(const_cast<void*>(local), remote, report, must_drain);
+}
+
+bool Lane::try_get(void* local, const Iov::Entry& remote, const Report& report, bool must_drain) {
+  return try_transfer<Kind::kRead>(local, remote, report, must_drain);
 }
 
 void Lane::run() noexcept {
@@ -154,11 +212,8 @@ bool Lane::post_own(Kind kind, wire::Header header) {
                        ? make_packet(Kind::kFrame, length, length > terms_.inline_size, delivery)
                        : nullptr;
   if (packet == nullptr) return false;
-  std::byte* out = packet->bytes();
-  std::memcpy(out, &frame.header, sizeof frame.header);
-  out += sizeof frame.header;
-  if (!frame.body.empty()) out = std::ranges::copy(frame.body, out).out;
-  if (frame.length != 0) frame.payload->gather(frame.offset, {out, frame.length});
+  std::memcpy(packet->bytes(), &frame.header, sizeof frame.header);
+  frame.copy_rest(packet->bytes() + sizeof frame.header);
   stage(*packet, delivery.is_awaited);
   return true;
 }
@@ -226,36 +281,26 @@ bool Lane::has_room() {
     is_blocked_ = true;
     return false;
   }
-  if (!pool_.slots_are_scarce()) [[likely]]
+  if (!pool_.slots_are_scarce() || has_scarce_slot()) [[likely]]
     return true;
-  interface().reclaim_slots();
-  if (pool_.has_slot_for(posted_)) return true;
   wait_for_resources();
   return false;
 }
 
+[[gnu::noinline]] bool Lane::has_scarce_slot() {
+  interface().reclaim_slots();
+  return pool_.has_slot_for(posted_);
+}
+
 Packet* Lane::make_packet(Kind kind, size_t length, bool needs_buffer, Delivery delivery) {
-  const bool is_small = kind <= Kind::kNotice && length <= Packet::kInlineCapacity;
-  Packet* packet = pool_.take_packet();
-  if (packet != nullptr && needs_buffer) {
-    packet->buffer = is_small                              ? pool_.take_small_buffer()
-                     : pool_.has_buffer_for(buffers_held_) ? pool_.buffers().take()
-                                                           : nullptr;
-    if (packet->buffer == nullptr) [[unlikely]] {
-      pool_.give(*std::exchange(packet, nullptr));
-    } else if (!is_small) {
-      ++buffers_held_;
-    }
-  }
+  Packet* packet =
+      take_packet(needs_buffer, kind <= Kind::kNotice && length <= Packet::kInlineCapacity);
   if (packet == nullptr) [[unlikely]] {
     wait_for_resources();
     return nullptr;
   }
-  packet->state = {kind, delivery.level, delivery.must_drain, delivery.is_reply};
   packet->length = static_cast<uint32_t>(length);
-  packet->report.flags = delivery.flags_if_lost;
-  packet->tracker = delivery.tracker;
-  if (delivery.tracker != nullptr) ++delivery.tracker->holds;
+  packet->follow(kind, delivery);
   return packet;
 }
 
@@ -263,12 +308,12 @@ Packet* Lane::make_packet(Kind kind, size_t length, bool needs_buffer, Delivery 
 /// completion of a healthy peer's would have all the stalled ones try again.
 [[gnu::noinline]] void Lane::wait_for_resources() {
   is_blocked_ = true;
-  if (!has_signalled_request()) return interface().starve(*this);
-  want_tick();
+  if (has_signalled_request()) return want_tick();
+  if (buffers_held_ != 0) due_ |= kProbe;
+  interface().starve(*this);
 }
 
-/// Adds the packet to the log, and to the chain that ring() posts. One in a buffer is always
-/// signalled, so that a quiet link holds no buffer.
+/// Adds the packet to the log, and to the chain that ring() posts.
 void Lane::stage(Packet& packet, bool signalled) {
   if (packet.is_send()) {
     auto& header = *reinterpret_cast<wire::Header*>(packet.bytes());
@@ -284,15 +329,11 @@ void Lane::stage(Packet& packet, bool signalled) {
   if (packet.state.level == Level::kPosted && first_at_posted_level_ == nullptr)
     first_at_posted_level_ = &packet;
 
-  signalled = signalled || packet.buffer != nullptr || packet.state.kind == Kind::kProbe ||
-              pool_.slots_are_scarce();
+  signalled = signalled || packet.state.kind == Kind::kProbe || packet.state.kind == Kind::kRead ||
+              frees_resources(packet);
   if (signalling_ != Signalling::kAsWanted) [[unlikely]]
     signalled = must_signal(packet, signalled);
-  signalled = signalled || --until_signal_ == 0;
-  if (signalled) until_signal_ = signal_period_;
-  log_.push(packet);
-  ++posted_;
-  pool_.chain(packet, signalled);
+  pool_.chain(packet, add_to_log(packet, signalled));
 }
 
 [[gnu::noinline]] bool Lane::must_signal(const Packet& packet, bool is_wanted) {
@@ -302,12 +343,6 @@ void Lane::stage(Packet& packet, bool signalled) {
   const uint32_t unsignalled = signal_period_ - until_signal_ + 1;
   if (is_wanted || unsignalled >= interface().signal_period()) due_ |= kProbe;
   return false;
-}
-
-void Lane::await_count(Packet& packet) {
-  packet.is_retired = false;
-  unacknowledged_.push(packet);
-  want_tick();
 }
 
 [[gnu::noinline]] void Lane::ring() {
@@ -324,51 +359,6 @@ void Lane::await_count(Packet& packet) {
 }
 
 // ---- Completing
-
-void Lane::on_sent(Link& link, const ibv_wc& completion) {
-  if (completion.status != IBV_WC_SUCCESS || completion.wr_id == 0) [[unlikely]]
-    return on_send_failed(link, completion);
-  retire_until(reinterpret_cast<const Packet*>(completion.wr_id)->next);
-  // The lag of a peer that says nothing must not wrap round to zero.
-  if (peer_lag() > kCountMask / 2) heard_ += (kCountMask / 4) << wire::kAckShift;
-  if (repeats_.place == 0) repeats_.count = 0;
-  link.is_proven = true;
-  if (is_blocked_ || due_ != 0) wake();
-}
-
-/// Retires the log up to `end`, or all of it if that is null.
-void Lane::retire_until(Packet* end) {
-  uint32_t count = 0;
-  for (Packet* packet = log_.pop_until(end); packet != end;) {
-    // Those that nobody follows are linked already, and go back to the pool as one run.
-    Packet* const first = packet;
-    Packet* last = nullptr;
-    for (; packet != end && packet->state.level == Level::kNone && packet->buffer == nullptr;
-         ++count) {
-      last = std::exchange(packet, packet->next);
-    }
-    if (last != nullptr) pool_.give(*first, *last);
-    if (packet == end) break;
-    retire(*std::exchange(packet, packet->next));
-    ++count;
-  }
-  posted_ -= count;
-  pool_.give_slots(count);
-}
-
-[[gnu::flatten]] void Lane::retire(Packet& packet) {
-  if (packet.buffer != nullptr) {
-    if (packet.state.kind == Kind::kRead)
-      packet.rdma.iov->scatter(packet.rdma.offset, {packet.bytes(), packet.length});
-    release_buffer(packet);
-  }
-  if (packet.state.level == Level::kCounted) {
-    packet.is_retired = true;
-    return;
-  }
-  if (packet.state.level != Level::kNone) complete(packet, {});
-  pool_.give(packet);
-}
 
 void Lane::complete(Packet& packet, Error error) {
   // The application now takes it as sent.
@@ -389,14 +379,6 @@ void Lane::lose(Packet& packet, Error error) {
   pool_.give(packet);
 }
 
-void Lane::release_buffer(Packet& packet) {
-  memory::Buffer& buffer = *std::exchange(packet.buffer, nullptr);
-  if (packet.is_small_send()) return pool_.give_small_buffer(buffer);
-  pool_.buffers().give(buffer);
-  --buffers_held_;
-  has_advanced_ = true;
-}
-
 // ---- Receiving
 
 void Lane::receive(Link& link, wire::Bytes bytes) {
@@ -407,6 +389,25 @@ void Lane::receive(Link& link, wire::Bytes bytes) {
   is_violated_ = true;
   end(Error(FI_WEFT_E_MALFORMED));
   for (Link& each : draining_) each.short_lane = nullptr;
+}
+
+/// Counts the frame first, so that an answer which the user sends at once acknowledges it.
+inline Result<> Lane::hand_up(wire::Bytes bytes) try {
+  ++received_;
+  const Result<> taken = user_->on_frame(bytes);
+  if (!taken) [[unlikely]]
+    --received_;
+  return taken;
+} catch (const std::bad_alloc&) {
+  --received_;
+  throw;
+}
+
+[[gnu::noinline]] bool Lane::try_hand_up(wire::Bytes bytes) noexcept try {
+  hear(reinterpret_cast<const wire::Header*>(bytes.data())->control);
+  return hand_up(bytes).has_value();
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
@@ -427,7 +428,8 @@ Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
   const uint32_t heard_before = heard_;
   hear(control);
   if (type < Type::kGoodbye) {
-    WEFT_TRY(user_->on_frame(bytes));
+    WEFT_TRY(hand_up(bytes));
+    ++link.frames;
   } else if (bytes.size() != sizeof header) {
     return fail(FI_WEFT_E_MALFORMED);
   } else if (type == Type::kGoodbye) {
@@ -441,7 +443,7 @@ Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
     link.awaits_resume = false;
     try_to_resume();
   }
-  if (wire::is_counted(type) || (type == Type::kAck && window_ != 0)) {
+  if (type == Type::kGoodbye || (type == Type::kAck && window_ != 0)) {
     ++received_;
     ++link.frames;
   }
@@ -487,13 +489,32 @@ bool Lane::has(Pending what) const {
 
 const Report* Lane::track(void* context, transport::Tracker& tracker) {
   Packet* packet = find_packet([context](const Packet& each) {
-    return each.tracker == nullptr && each.state.level != Level::kNone &&
+    return each.is_send() && each.tracker == nullptr && each.state.level != Level::kNone &&
            each.report.context == context;
   });
   if (packet == nullptr) return nullptr;
   packet->tracker = &tracker;
   ++tracker.holds;
   return &packet->report;
+}
+
+void Lane::recall() {
+  find_packet([](Packet& each) {
+    if (each.state.kind == Kind::kRead && each.tracker == nullptr) {
+      each.rdma.landing = nullptr;
+      each.state = {.kind = Kind::kRead, .level = Level::kNone};
+      each.report.flags = 0;
+    }
+    return false;
+  });
+  // Their keys are dead, but the device may never get as far as failing them: Soft-RoCE stops
+  // sending once it has met one, and so waits for ever for earlier requests that it would have to
+  // repeat.
+  for (const Packet* packet = log_.front(); packet != nullptr; packet = packet->next) {
+    const bool uses_own_key = packet->is_transfer() && packet->rdma.local != 0;
+    if (link_ != nullptr && uses_own_key && packet->tracker != nullptr && packet->tracker->error)
+      break_link(*link_);
+  }
 }
 
 void Lane::poll_arrivals() {
@@ -527,7 +548,7 @@ bool Lane::tick() {
   }
   if (credit_ == Credit::kAwaited) credit_ = Credit::kOverdue;
   // A signalled request that is still out will find a dead peer by itself.
-  if (waits && !has_signalled_request()) make_due(kProbe);
+  if ((waits || buffers_held_ != 0) && !has_signalled_request()) make_due(kProbe);
   return waits || buffers_held_ != 0;
 }
 

@@ -1,6 +1,7 @@
 // A lane over RC queue pairs. It keeps every request in a log until the peer has it, so it outlives
-// its links. lane.cpp posts and retires, flow.cpp keeps to the peer's window, repair.cpp replaces a
-// link that has failed, blame.cpp finds the request that broke it, and parking.cpp gives one up.
+// its links. short_path.hpp and lane.cpp post and retire, flow.cpp keeps to the peer's window,
+// repair.cpp replaces a link that has failed, blame.cpp finds the request that broke it, and
+// parking.cpp gives one up.
 #pragma once
 
 #include <optional>
@@ -23,30 +24,35 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   /// Either thread makes it, under the control mutex.
   Lane(LaneFactory& factory, const PeerKey& key);
 
-  // ---- The short path
+  // ---- The short path, in short_path.hpp
 
-  /// A packet for a frame with this much payload, or null if the frame can't go out at once.
-  [[gnu::always_inline]] Packet* try_reserve(size_t length) {
-    if (posted_ >= short_limit_) [[unlikely]]
-      return nullptr;
-    if (--short_credits_ < 0) [[unlikely]] {
-      short_credits_ = std::max(static_cast<int32_t>(short_window_ - peer_lag()), 0) - 1;
-      if (short_credits_ < 0) return nullptr;
-    }
-    return pool_.try_take_inline(length);
-  }
-  /// `flags` are the call's.
+  /// A packet for a frame whose payload is short or empty, or null if it can't go out at once.
+  [[gnu::always_inline]] Packet* try_reserve();
+  /// The same for a payload of any length. It also serves while slots are scarce, and on a device
+  /// that takes nothing inline.
+  [[gnu::always_inline]] Packet* try_reserve(size_t length);
+  /// `kIsShort` says that the packet came from the first of those. `flags` are the call's.
+  template <bool kIsShort>
   [[gnu::always_inline]] void send_reserved(Packet& packet, wire::Header header,
                                             const void* payload, size_t length, uint64_t flags,
                                             Counter* counter, void* context);
-  /// Declines, without a trace, all but an acknowledgement and a message that the user can take at
-  /// once.
+  /// Declines, without a trace, the lane's own frames apart from a plain acknowledgement, and any
+  /// that the user fails to take.
   template <typename User>
   [[gnu::always_inline]] bool try_receive(const std::byte* bytes, size_t length, auto& interface);
   [[gnu::always_inline]] bool try_acknowledge();
+  template <typename User = transport::LaneUser>
+  [[gnu::always_inline]] void on_sent(Link& link, const ibv_wc& completion);
 
   // ---- transport::Lane
 
+  Costs costs() const override;
+  bool try_send(const transport::OutgoingFrame& frame, Delivery delivery) override;
+  size_t try_send_parts(wire::Header header, wire::Bytes payload, bool must_drain) override;
+  bool try_put(const void* local, const Iov::Entry& remote, const Report& report,
+               bool must_drain) override;
+  bool try_get(void* local, const Iov::Entry& remote, const Report& report,
+               bool must_drain) override;
   bool send(const transport::OutgoingFrame& frame, Delivery delivery) override;
   bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
   bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
@@ -58,7 +64,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void poll_arrivals() override;
   void set_closing(bool closing) override;
   const Report* track(void* context, transport::Tracker& tracker) override;
-  void recall_failed() override;
+  void recall() override;
   void end(Error reason) override;
   void abandon(Error reason) override;
 
@@ -71,15 +77,17 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void read_news();
   /// May throw std::bad_alloc, and can then be called again with the same frame.
   void receive(Link& link, wire::Bytes bytes);
-  void on_sent(Link& link, const ibv_wc& completion);
   /// Fails the link, and starts draining it.
   void break_link(Link& link);
   void acknowledge_later() { make_due(kAck); }
   /// True if it needs another tick.
   bool tick();
   /// The buffers that it holds, if it has given none back since the last tick. Other completions
-  /// prove nothing: the device of a peer that doesn't poll still answers probes.
-  uint32_t stalled_buffers() const { return has_advanced_ ? 0 : buffers_held_; }
+  /// prove nothing: the device of a peer that doesn't poll still answers probes. Nor do buffers
+  /// about which it has yet to ask.
+  uint32_t stalled_buffers() const {
+    return has_advanced_ || (posted_ != 0 && !has_signalled_request()) ? 0 : buffers_held_;
+  }
   /// Probes the link if the peer has sent nothing since the last call.
   void keep_alive();
   /// Tells the peer that the link's window has changed.
@@ -107,6 +115,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   };
 
   static constexpr uint32_t kCountMask = UINT32_MAX >> wire::kAckShift;
+  static constexpr uint32_t kBuffersPerSignal = 8;
 
   enum class Signalling : uint8_t {
     kAsWanted,
@@ -132,13 +141,33 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
     kWindow = 32,  ///< One that says that it has changed. No other frame can do that.
   };
 
+  // short_path.hpp
+  [[gnu::always_inline]] bool take_short_credit();
+  [[gnu::always_inline]] bool has_short_room();
+  [[gnu::always_inline]] Packet* take_packet(bool needs_buffer, bool is_small);
+  template <bool kIsShort>
+  [[gnu::always_inline]] void post_frame(Packet& packet, wire::Header header, Level level,
+                                         bool signalled);
+  [[gnu::always_inline]] bool frees_resources(const Packet& packet) const;
+  [[gnu::always_inline]] bool add_to_log(Packet& packet, bool wants_signal);
+  [[gnu::always_inline]] void await_count(Packet& packet);
+  [[gnu::always_inline]] void post_alone(ibv_send_wr* request);
+  template <typename User = transport::LaneUser>
+  [[gnu::noinline]] void retire_until(Packet* end);
+  template <typename User = transport::LaneUser>
+  [[gnu::always_inline]] void retire(Packet& packet);
+  template <typename User>
+  [[gnu::always_inline]] void succeed(Packet& packet);
+  [[gnu::always_inline]] void release_buffer(Packet& packet);
+
   // lane.cpp
   Interface& interface() const;
   bool is_iwarp() const { return signalling_ == Signalling::kOnlyReads; }
   void enter(State state);
   void make_due(Due request);
-  [[gnu::always_inline]] void post_inline(Packet& packet, bool signalled);
-  void send_followed(Packet& packet, const void* payload, uint64_t flags);
+  template <Packet::Kind kKind>
+  [[gnu::always_inline]] bool try_transfer(void* local, const Iov::Entry& remote,
+                                           const Report& report, bool must_drain);
   bool catch_up();
   void post_due();
   bool post_own(Packet::Kind kind, wire::Header header);
@@ -147,15 +176,13 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   bool transfer(Packet::Kind kind, const Iov& local, const Iov& remote, uint64_t& offset,
                 Delivery delivery);
   bool has_room();
+  bool has_scarce_slot();
   Packet* make_packet(Packet::Kind kind, size_t length, bool needs_buffer, Delivery delivery);
   void wait_for_resources();
   bool has_signalled_request() const { return posted_ > signal_period_ - until_signal_; }
   void stage(Packet& packet, bool signalled);
   bool must_signal(const Packet& packet, bool is_wanted);
-  void await_count(Packet& packet);
   void ring();
-  void retire_until(Packet* end);
-  void retire(Packet& packet);
   template <typename User = transport::LaneUser>
   [[gnu::always_inline]] void hear(uint32_t control) {
     heard_ = control;
@@ -168,8 +195,9 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   [[gnu::noinline]] void complete_counted();
   void complete(Packet& packet, Error error);
   void lose(Packet& packet, Error error);
-  void release_buffer(Packet& packet);
   Packet* find_packet(const auto& test) const;
+  Result<> hand_up(wire::Bytes bytes);
+  bool try_hand_up(wire::Bytes bytes) noexcept;
   Result<> take_frame(Link& link, wire::Bytes bytes);
 
   // flow.cpp
@@ -238,10 +266,11 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   uint8_t due_ = 0;
   uint8_t parking_patience_ = 0;  // In ticks.
   Signalling signalling_ = Signalling::kAsWanted;
-  bool was_parked_ = false;    // Its last link was given up on purpose, and
-  bool is_wanted_ = false;     // it has asked for another since.
-  bool is_blocked_ = false;    // It has turned something away for lack of room.
-  bool has_advanced_ = false;  // It has given a buffer back since the last tick.
+  bool was_parked_ = false;     // Its last link was given up on purpose, and
+  bool is_wanted_ = false;      // it has asked for another since.
+  bool is_blocked_ = false;     // It has turned something away for lack of room.
+  bool has_advanced_ = false;   // It has given a buffer back since the last tick.
+  bool owns_receives_ = false;  // They are posted again only after each batch.
   bool is_closing_ = false;
   bool has_had_link_ = false;
   bool is_violated_ = false;  // The peer broke the protocol, so nothing more from it is believed.
@@ -278,95 +307,5 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
 
   Connector connector_;
 };
-
-inline void Lane::send_reserved(Packet& packet, wire::Header header, const void* payload,
-                                size_t length, uint64_t flags, Counter* counter, void* context) {
-  header.control = header.control | received_ << wire::kAckShift;
-  std::memcpy(packet.storage, &header, sizeof header);
-  packet.length = static_cast<uint32_t>(sizeof header + length);
-  packet.sequence = ++sent_;
-  tally_ = fresh_tally_;
-  packet.report.flags = flags & (kKindFlags | FI_COMPLETION);
-
-  if ((flags & FI_COMPLETION) != 0 || counter != nullptr || !transport::is_short(length)) {
-    packet.report.context = context;
-    packet.report.counter = counter;
-    return send_followed(packet, payload, flags);
-  }
-  transport::copy_bytes(packet.storage + sizeof header, payload, length);
-  packet.state = {.kind = Packet::Kind::kFrame, .level = Level::kNone, .must_drain = true};
-  post_inline(packet, false);
-}
-
-inline void Lane::post_inline(Packet& packet, bool signalled) {
-  log_.push(packet);
-  ++posted_;
-  if (signalled || --until_signal_ == 0) {
-    signalled = true;
-    until_signal_ = signal_period_;
-  }
-  const int status =
-      ibv_post_send(queue_pair_, pool_.request_for(packet, signalled), pool_.refused());
-  if (status != 0) [[unlikely]]
-    on_post_failed(status);
-}
-
-template <typename User>
-inline bool Lane::try_receive(const std::byte* bytes, size_t length, auto& interface) {
-  if (length < sizeof(wire::Header)) [[unlikely]]
-    return false;
-  const auto& header = *reinterpret_cast<const wire::Header*>(bytes);
-  const uint32_t control = header.control;
-  if (wire::type_of(control) == wire::Type::kMessage) [[likely]] {
-    if (!static_cast<User*>(user_)->try_receive(header, length - sizeof header)) [[unlikely]]
-      return false;
-    ++received_;
-    if ((control & wire::kWantsAck) != 0) interface.acknowledge_after_batch(*this);
-  } else if ((control & UINT8_MAX) == wire::control(wire::Type::kAck) && length == sizeof header &&
-             header.data == short_window_ + 1) {
-    ++received_;
-  } else {
-    return false;
-  }
-  if (--tally_.until_count == 0) [[unlikely]]
-    return_credit();
-  hear<User>(control);
-  return true;
-}
-
-template <typename User>
-void Lane::complete_counted() {
-  const uint32_t lag = peer_lag();
-  while (!unacknowledged_.empty() && sent_ - unacknowledged_.front()->sequence >= lag) {
-    Packet& packet = unacknowledged_.pop();
-    if (packet.tracker == nullptr) {
-      packet.state.level = Level::kNone;
-      static_cast<User*>(user_)->on_success(packet.report);
-    } else {
-      complete(packet, {});
-    }
-    packet.report.flags = 0;
-    packet.state.must_drain = false;
-    if (packet.is_retired) pool_.give(packet);
-  }
-}
-
-/// Every message of MPICH's asks for this.
-inline bool Lane::try_acknowledge() {
-  Packet* packet = own_window_ != 0 ? try_reserve(0) : nullptr;
-  if (packet == nullptr) [[unlikely]]
-    return false;
-  const wire::Header header = {wire::control(wire::Type::kAck) | received_ << wire::kAckShift,
-                               own_window_};
-  std::memcpy(packet->storage, &header, sizeof header);
-  packet->state = {.kind = Packet::Kind::kFrame, .level = Level::kNone, .must_drain = true};
-  ++sent_;
-  ++tally_.acks;
-  tally_.until_count = fresh_tally_.until_count;
-  packet->length = sizeof header;
-  packet->report.flags = 0;
-  post_inline(*packet, false);
-  return true;
-}
 
 }  // namespace weft::rc

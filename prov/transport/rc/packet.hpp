@@ -37,11 +37,24 @@ struct Packet {
   bool is_send() const { return state.kind <= Kind::kNotice; }
   bool is_small_send() const { return is_send() && length <= kInlineCapacity; }
   bool is_transfer() const { return state.kind == Kind::kWrite || state.kind == Kind::kRead; }
+  /// Whether retiring it takes more than giving it back.
+  bool is_followed() const { return state.level != Level::kNone || buffer != nullptr; }
+  /// Moves what a read has brought into its buffer to where it belongs.
+  void copy_out() const {
+    if (rdma.iov != nullptr) return rdma.iov->scatter(rdma.offset, {buffer->bytes, length});
+    if (rdma.landing != nullptr) transport::copy_bytes(rdma.landing, buffer->bytes, length);
+  }
+  void follow(Kind kind, const transport::Delivery& delivery) {
+    state = {kind, delivery.level, delivery.must_drain, delivery.is_reply};
+    report.flags = delivery.flags_if_lost;
+    tracker = delivery.tracker;
+    if (tracker != nullptr) ++tracker->holds;
+  }
 
   Packet* next;
   State state;
   uint32_t length;
-  /// Of a send on the short path. Otherwise only its flags are set, to Delivery::flags_if_lost.
+  /// Of a request on the short path. Otherwise only its flags are set, to Delivery::flags_if_lost.
   Report report;
   uint32_t sequence;  ///< A frame's number in the lane.
   bool is_retired;    ///< At Level::kCounted: it has left the log, and only waits to be counted.
@@ -61,6 +74,7 @@ struct Packet {
     const transport::Iov* iov;  ///< Where a read through bytes() ends up, at `offset`.
     uint64_t offset;
     uint64_t serial;  ///< Tells it from the lane's other RDMA requests.
+    void* landing;    ///< In place of `iov`, on the short path.
   } rdma;
 
   alignas(16) std::byte storage[kInlineCapacity];

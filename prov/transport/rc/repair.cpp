@@ -91,16 +91,6 @@ void Lane::break_link(Link& link) {
   enter(ending_ ? State::kEnding : State::kConnecting);
 }
 
-// Their keys are dead, but the device may never get as far as failing them: Soft-RoCE stops sending
-// once it has met one, and so waits for ever for earlier requests that it would have to repeat.
-void Lane::recall_failed() {
-  for (const Packet* packet = log_.front(); packet != nullptr; packet = packet->next) {
-    const bool uses_own_key = packet->is_transfer() && packet->rdma.local != 0;
-    if (link_ != nullptr && uses_own_key && packet->tracker != nullptr && packet->tracker->error)
-      break_link(*link_);
-  }
-}
-
 /// Posts an empty signalled request, whose wr_id is zero, on each link that has failed. Its flush
 /// is the last of that queue pair's.
 void Lane::mark_links() {
@@ -221,8 +211,9 @@ bool Lane::confirm(uint32_t count) {
   for (uint32_t arrived = frames - (sent_ - count); arrived != 0;) {
     Packet& packet = in_doubt_.pop();
     if (packet.state.kind == Kind::kFrame) --arrived;
-    // A read's response may have been lost, whatever came after its request.
-    if (packet.state.kind == Kind::kRead) {
+    // A read's response may have been lost, whatever came after its request. A flush vouches for
+    // the reads before it, and so stays behind them.
+    if (packet.state.kind == Kind::kRead || (packet.state.kind == Kind::kFlush && !left.empty())) {
       left.push(packet);
     } else {
       retire(packet);

@@ -10,7 +10,6 @@ namespace weft::rc {
 SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffer_size, int slots,
                    int receives)
     : slots_(slots),
-      short_floor_(slots / 2),
       domain_(domain),
       events_(events),
       total_slots_(slots),
@@ -18,14 +17,14 @@ SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffe
       inline_limit_(std::min<size_t>(domain.port().max_inline, Packet::kInlineCapacity)),
       buffers_(domain.protection(), buffer_size, /*takes_reads=*/true),
       small_buffers_(domain.protection(), Packet::kInlineCapacity) {
-  inline_payloads_ =
-      inline_limit_ < sizeof(wire::Header) ? 0 : inline_limit_ - sizeof(wire::Header) + 1;
+  close_short_path(false);
   lone_.work = {.sg_list = &lone_.piece, .num_sge = 1, .opcode = IBV_WR_SEND};
   for (Request& request : chain_) request.work.sg_list = &request.piece;
 }
 
 Result<> SendPool::pin_buffers(size_t count) {
   reserved_buffers_ = count / 4;
+  abundant_buffers_ = count / 2;
   if (inline_limit_ < Packet::kInlineCapacity) WEFT_TRY(add_small_buffers());
   return buffers_.grow(count);
 }
@@ -89,36 +88,6 @@ void SendPool::note_stalled_buffers(size_t count) {
     return &packets_.take();
   } catch (const std::bad_alloc&) {
     return nullptr;
-  }
-}
-
-void SendPool::chain(Packet& packet, bool signalled) {
-  take_slot();
-  auto& [work, piece] = chain_[chained_];
-  if (chained_ != 0) chain_[chained_ - 1].work.next = &work;
-  ++chained_;
-
-  work.wr_id = reinterpret_cast<uintptr_t>(&packet);
-  work.next = nullptr;
-  work.num_sge = packet.length != 0 ? 1 : 0;
-  work.send_flags = signalled ? IBV_SEND_SIGNALED : 0;
-  work.opcode = IBV_WR_SEND;
-  if (!packet.is_send()) {
-    const bool reads =
-        packet.state.kind == Packet::Kind::kRead || packet.state.kind == Packet::Kind::kFlush;
-    work.opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-    if (reads && packet.length == 0 && domain_.port().is_iwarp()) work.num_sge = 1;  // Never none.
-    work.wr.rdma = {.remote_addr = packet.rdma.remote, .rkey = packet.rdma.remote_key};
-  }
-
-  piece = {.addr = reinterpret_cast<uintptr_t>(packet.bytes()), .length = packet.length};
-  if (packet.buffer != nullptr) {
-    piece.lkey = packet.buffer->key;
-  } else if (!packet.is_send() && packet.rdma.local != 0) {
-    piece.addr = packet.rdma.local;
-    piece.lkey = packet.rdma.local_key;
-  } else if (packet.length != 0) {
-    work.send_flags |= IBV_SEND_INLINE;
   }
 }
 

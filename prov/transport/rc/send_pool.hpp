@@ -48,9 +48,11 @@ class SendPool : Immovable {
   /// Call it at every tick, with the buffers of the lanes that have made no headway.
   void note_stalled_buffers(size_t count);
 
-  /// For the short path: a packet for a frame with this much payload, or null.
-  [[gnu::always_inline]] Packet* try_take_inline(size_t payload) {
-    return payload < inline_payloads_ && slots_ > short_floor_ ? packets_.try_take() : nullptr;
+  bool buffers_are_abundant() const { return buffers_.available() > abundant_buffers_; }
+
+  /// A packet for an inline frame whose payload is short, or null.
+  [[gnu::always_inline]] Packet* try_take_inline() {
+    return slots_ > short_floor_ ? packets_.try_take() : nullptr;
   }
   /// Null if memory has run out.
   Packet* take_packet() noexcept {
@@ -76,22 +78,37 @@ class SendPool : Immovable {
 
   void take_slot() { --slots_; }
 
-  /// Makes try_take_inline() decline, for every lane.
-  void close_short_path(bool closed) { short_floor_ = closed ? INT_MAX : total_slots_ / 2; }
+  /// Closes the short path of every lane.
+  void close_short_path(bool closed) {
+    is_short_path_closed_ = closed;
+    short_floor_ = closed || inline_limit_ < kShortFrame ? INT_MAX : total_slots_ / 2;
+  }
+  /// Whether a request that was posted now would pass others.
+  bool is_holding_back() const { return is_short_path_closed_ || chained_ != 0; }
 
   // The work requests are prebuilt, and last until the next call. Each takes a slot, even if
   // posting it fails.
 
+  [[gnu::always_inline]] ibv_send_wr* inline_request_for(Packet& packet, bool signalled) {
+    return lone_request_for(packet, packet.storage,
+                            IBV_SEND_INLINE | (signalled ? IBV_SEND_SIGNALED : 0));
+  }
+  [[gnu::always_inline]] ibv_send_wr* frame_request_for(Packet& packet, bool signalled) {
+    if (packet.buffer == nullptr) return inline_request_for(packet, signalled);
+    lone_.piece.lkey = packet.buffer->key;
+    return lone_request_for(packet, packet.buffer->bytes, signalled ? IBV_SEND_SIGNALED : 0);
+  }
+  /// For any kind of packet, while the chain is empty.
   [[gnu::always_inline]] ibv_send_wr* request_for(Packet& packet, bool signalled) {
-    take_slot();
-    lone_.work.wr_id = reinterpret_cast<uintptr_t>(&packet);
-    lone_.work.send_flags = signalled ? IBV_SEND_INLINE | IBV_SEND_SIGNALED : IBV_SEND_INLINE;
-    lone_.piece.addr = reinterpret_cast<uintptr_t>(packet.storage);
-    lone_.piece.length = packet.length;
-    return &lone_.work;
+    describe(chain_[0], packet, signalled);
+    return &chain_[0].work;
   }
 
-  void chain(Packet& packet, bool signalled);
+  void chain(Packet& packet, bool signalled) {
+    Request& request = chain_[chained_];
+    if (chained_++ != 0) (&request - 1)->work.next = &request.work;
+    describe(request, packet, signalled);
+  }
   bool chain_is_full() const { return chained_ == kChainLimit; }
   /// Null if the chain is empty. It starts a new one.
   ibv_send_wr* take_chain() { return std::exchange(chained_, 0) == 0 ? nullptr : &chain_[0].work; }
@@ -101,6 +118,8 @@ class SendPool : Immovable {
  private:
   /// Buffers, and CQ slots, for each lane.
   static constexpr uint32_t kGuaranteed = 4;
+  /// The longest frame whose payload transport::is_short().
+  static constexpr size_t kShortFrame = sizeof(wire::Header) + 16;
 
   bool has_guaranteed_buffer_for(uint32_t held);
   Packet* take_new_packet() noexcept;
@@ -114,9 +133,19 @@ class SendPool : Immovable {
     ibv_sge piece;
   };
 
-  size_t inline_payloads_;  // One more than the longest, so that zero can mean none.
-  int slots_;               // Free, not counting added_slots_. So it may be negative.
-  int short_floor_;
+  [[gnu::always_inline]] ibv_send_wr* lone_request_for(Packet& packet, const std::byte* bytes,
+                                                       unsigned flags) {
+    take_slot();
+    lone_.work.wr_id = reinterpret_cast<uintptr_t>(&packet);
+    lone_.work.send_flags = flags;
+    lone_.piece.addr = reinterpret_cast<uintptr_t>(bytes);
+    lone_.piece.length = packet.length;
+    return &lone_.work;
+  }
+  [[gnu::always_inline]] void describe(Request& request, Packet& packet, bool signalled);
+
+  int slots_;  // Free, not counting added_slots_. So it may be negative.
+  int short_floor_ = 0;
   Pool<Packet> packets_;
   Request lone_ = {};
   ibv_send_wr* refused_ = nullptr;
@@ -127,6 +156,8 @@ class SendPool : Immovable {
   int receives_;
   int added_slots_ = 0;
   bool resizing_failed_ = false;
+  bool is_short_path_closed_ = false;
+  size_t abundant_buffers_ = 0;
   size_t reserved_buffers_ = 0;  // Only for guarantees. They include added_buffers_.
   size_t added_buffers_ = 0;
   size_t stalled_buffers_ = 0;
@@ -138,5 +169,32 @@ class SendPool : Immovable {
   size_t chained_ = 0;
   std::array<Request, kChainLimit> chain_ = {};
 };
+
+inline void SendPool::describe(Request& request, Packet& packet, bool signalled) {
+  take_slot();
+  auto& [work, piece] = request;
+  work.wr_id = reinterpret_cast<uintptr_t>(&packet);
+  work.next = nullptr;
+  work.num_sge = packet.length != 0 ? 1 : 0;
+  work.send_flags = signalled ? IBV_SEND_SIGNALED : 0;
+  work.opcode = IBV_WR_SEND;
+  if (!packet.is_send()) {
+    const bool reads =
+        packet.state.kind == Packet::Kind::kRead || packet.state.kind == Packet::Kind::kFlush;
+    work.opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+    if (reads && packet.length == 0 && domain_.port().is_iwarp()) work.num_sge = 1;  // Never none.
+    work.wr.rdma = {.remote_addr = packet.rdma.remote, .rkey = packet.rdma.remote_key};
+  }
+
+  piece = {.addr = reinterpret_cast<uintptr_t>(packet.bytes()), .length = packet.length};
+  if (packet.buffer != nullptr) {
+    piece.lkey = packet.buffer->key;
+  } else if (!packet.is_send() && packet.rdma.local != 0) {
+    piece.addr = packet.rdma.local;
+    piece.lkey = packet.rdma.local_key;
+  } else if (packet.length != 0) {
+    work.send_flags |= IBV_SEND_INLINE;
+  }
+}
 
 }  // namespace weft::rc

@@ -128,6 +128,23 @@ PROFILE_TEST("", a_read_whose_response_is_lost_is_repeated_though_later_frames_a
   assert_int_equal(peek(pair.b, FI_ADDR_UNSPEC, 2, 0, context_of(1)).err, FI_ENOMSG);
 }
 
+PROFILE_TEST("", a_fence_waits_for_a_short_read_whose_response_is_lost) {
+  const struct pair pair = open_linked_pair(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_FENCE));
+  const struct region* region = expose(pair.b, kInlineSize);
+  fill_pattern(region->bytes, kInlineSize, 1);
+  void* bytes = blank(kInlineSize);
+  set_fault("lose_response", "1-3");
+  POST(read_with(pair.a, bytes, kInlineSize, region, context_of(0), FI_COMPLETION));
+  POST(write_with(pair.a, patterned(kInlineSize, 2), kInlineSize, region, context_of(1),
+                  FI_COMPLETION | FI_FENCE));
+  // Its acknowledgement is a frame behind the fence's flush, which the peer then counts.
+  expect_sent(post_send_with(pair.b, pair.b->peer, 3, kInlineSize, FI_DELIVERY_COMPLETE));
+  expect_completion(pair.a->tx_cq, context_of(0));
+  assert_pattern(bytes, kInlineSize, 1);
+  expect_completion(pair.a->tx_cq, context_of(1));
+  assert_pattern(region->bytes, kInlineSize, 2);
+}
+
 PROFILE_TEST("", a_link_whose_last_handshake_message_is_lost_is_established_by_its_data) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "1h");
   set_fault("cm_timeout", "3600000000");

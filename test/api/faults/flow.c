@@ -20,12 +20,12 @@ static void post_buffer(struct crowd* crowd, uint64_t* buffer) {
                      UINT64_MAX, buffer));
 }
 
-static struct crowd* gather_crowd(void) {
+static struct crowd* gather_crowd(struct options options) {
   require_softnic();
   struct crowd* crowd = blank(sizeof *crowd);
-  for (size_t i = 0; i < kSenders; ++i) crowd->senders[i] = open_node(OPTIONS());
+  for (size_t i = 0; i < kSenders; ++i) crowd->senders[i] = open_node(options);
   crowd->pinned_by_senders = device_counters().registered_bytes;
-  crowd->receiver = open_node(OPTIONS());
+  crowd->receiver = open_node(options);
   for (size_t i = 0; i < kSenders; ++i)
     crowd->senders[i]->peer = insert_node(crowd->senders[i], crowd->receiver);
   for (size_t i = 0; i < kPosted; ++i) post_buffer(crowd, &crowd->buffers[i]);
@@ -73,7 +73,7 @@ static void take_the_rest(struct crowd* crowd) {
 }
 
 TEST(senders_that_flood_a_polling_receiver_never_find_it_not_ready_and_share_it_fairly) {
-  struct crowd* crowd = gather_crowd();
+  struct crowd* crowd = gather_crowd(OPTIONS());
   const size_t messages = scaled(50000, 1000000);
   flood(crowd, 0, kSenders, messages);
   uint64_t least = UINT64_MAX;
@@ -92,7 +92,7 @@ TEST(senders_that_flood_a_polling_receiver_never_find_it_not_ready_and_share_it_
 
 TEST(a_sender_that_comes_late_gets_the_buffers_of_those_that_have_gone_quiet) {
   enum { kTurn = 4000, kWide = 32 };
-  struct crowd* crowd = gather_crowd();
+  struct crowd* crowd = gather_crowd(OPTIONS());
   for (size_t i = 0; i < kSenders; ++i) {
     for (size_t taken = 0; taken < kTurn; taken += kTurn / 40) {
       flood(crowd, i, i + 1, kTurn / 40);
@@ -103,6 +103,44 @@ TEST(a_sender_that_comes_late_gets_the_buffers_of_those_that_have_gone_quiet) {
   }
   assert_int_equal(device_counters().rnr_waits, 0);
   assert_in_range(device_counters().registered_bytes - crowd->pinned_by_senders, 1, 8 * MIB);
+}
+
+/// As flood(), with additions to the number at the start of the region. Returns the most that were
+/// on their way at once.
+static uint64_t flood_with_atomics(struct crowd* crowd, size_t first, const struct region* region) {
+  static const uint64_t kOne = 1;
+  const uint64_t* sum = (const uint64_t*)region->bytes;
+  uint64_t sent = *sum;
+  uint64_t most = 0;
+  for (int turn = 0; turn < 1000; ++turn) {
+    for (size_t i = first; i < kSenders; ++i) {
+      const struct node* sender = crowd->senders[i];
+      while (fi_inject_atomic(sender->ep, &kOne, 1, sender->peer, region->address, region->key,
+                              FI_UINT64, FI_SUM) == 0)
+        ++sent;
+    }
+    most = sent - *sum > most ? sent - *sum : most;
+    fi_cq_read(crowd->receiver->rx_cq, NULL, 0);
+  }
+  AWAIT(*sum == sent);
+  return most;
+}
+
+TEST(atomics_widen_a_window_as_messages_do_and_find_the_target_ready) {
+  struct crowd* crowd = gather_crowd(OPTIONS(.caps = FI_TAGGED | FI_ATOMIC));
+  const struct region* region = expose(crowd->receiver, sizeof(uint64_t));
+  for (size_t i = 0; i < kSenders; ++i) {
+    POST(fi_tinject(crowd->senders[i]->ep, &crowd->sent[i], sizeof(uint64_t),
+                    crowd->senders[i]->peer, i));
+    expect_completions(crowd->receiver->rx_cq, 1);
+  }
+  assert_true(flood_with_atomics(crowd, kSenders - 1, region) >= 32);
+  // Where a link has few buffers of its own, the answers may wait for them in the device.
+  if (links_own_their_receives()) return;
+  flood_with_atomics(crowd, 0, region);  // The quiet peers' first burst makes the queue grow.
+  clear_faults();
+  flood_with_atomics(crowd, 0, region);
+  assert_int_equal(device_counters().rnr_waits, 0);
 }
 
 TEST(quiet_peers_that_all_send_at_once_find_room_the_next_time) {

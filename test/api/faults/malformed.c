@@ -188,6 +188,7 @@ static struct stranger* resume_with_count(struct node* node, uint8_t count) {
 }
 
 TEST(a_resumed_session_goes_on_only_if_the_counts_agree_even_when_nothing_is_in_doubt) {
+  set_variable("FI_WEFT_SEND_QUEUE", "2");  // So that every request is signalled.
   capture_log();
   struct node* node = open_node(kEverything);
   say(resume_with_count(node, 1), FRAME(kMessage | kTagged, kTag));
