@@ -5,38 +5,40 @@ import os
 import platform
 import re
 import shutil
+import subprocess
+import sys
+import tempfile
 import unittest
 from pathlib import Path
 
-from weftbench import loops
-from weftbench.counts import DEEP, MANY_PEERS
+from weftbench import loops, stacks
+from weftbench.counts import DEEP, MANY_PEERS, RECORDED
+from weftbench.process import Failure
 
 BUILD = Path.cwd()
 
 # Instructions of weft's own code for one message, both sides together.
 BUDGETS = {
-    "plain": 400,
-    "open-mpi": 410,
-    "mpich": 660,
-    "unmatched-by-tag": 800,
+    "plain": 375,
+    "open-mpi": 380,
+    "mpich": 635,
+    "unmatched-by-tag": 540,
     "direct": 229,
     "empty-read": 50,
 }
 
-# No kind of operation may cost more than it did in the first release, apart from flow control.
-FLOW_CONTROL = 15
 BASKET_BUDGETS = {
-    "plain": 364 + FLOW_CONTROL,
+    "plain": 375,
     "thread-safe": 464,
-    "unmatched-by-tag": 769 + FLOW_CONTROL,
-    "send-8": 690,
-    "send-256": 1675,
-    "send-4096": 1675,
-    "send-65536": 8991,  # This loop is slow, so about 40 of these are for the provider's timers.
-    "write": 1401,
-    "read": 1424,
-    "fetch-add": 4182,
-    "peers": 352 + FLOW_CONTROL,
+    "unmatched-by-tag": 540,
+    "send-8": 540,
+    "send-256": 670,
+    "send-4096": 670,
+    "send-65536": 4450,  # This loop is slow, so the provider's timers may add about 40.
+    "write": 480,
+    "read": 495,
+    "fetch-add": 1980,
+    "peers": 365,
 }
 
 # A timer that fires during a loop takes a few locks and system calls, but far fewer than this for
@@ -57,6 +59,12 @@ def make_variable(name: str) -> str:
 def is_release_build() -> bool:
     levels = re.findall(r"-O(\S*)", make_variable("CXXFLAGS"))
     return levels[-1:] in (["2"], ["3"]) and platform.machine() == "x86_64"
+
+
+def bench_check(*options: str) -> "subprocess.CompletedProcess[str]":
+    bench = str(stacks.SOURCE / "util/perf/bench")
+    command = (sys.executable, "-B", bench, "--check", f"--build={BUILD}", *options)
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @unittest.skipUnless(shutil.which("valgrind"), "needs valgrind")
@@ -96,6 +104,37 @@ class SteadyState(Counted):
         self.assertGreater(min(cold.allocations, cold.system_calls, cold.locked), 0, cold)
 
 
+class Bench(Counted):
+    def test_the_check_fails_on_a_lower_recorded_count_and_writes_nothing(self) -> None:
+        counts = {name: 2 * cost(name).own for name in RECORDED} | {"read": cost("read").own / 1.2}
+        rows = "".join(f"| `{name}` | {count:,.0f} |\n" for name, count in counts.items())
+        text = f"<!-- basket -->\n{rows}<!-- end -->\n"
+        with tempfile.TemporaryDirectory() as folder:
+            page = Path(folder, "page.md")
+            page.write_text(text)
+            result = bench_check(f"--page={page}")
+            self.assertEqual(page.read_text(), text)
+        self.assertEqual(result.returncode, 1)
+        self.assertEqual(re.findall(r"^bench: (\S+)", result.stderr, re.MULTILINE), ["read"])
+
+    def test_the_work_of_both_threads_is_counted(self) -> None:
+        # The loop's own instructions don't depend on what the provider does.
+        self.assertAlmostEqual(cost("two-threads").loop / cost("thread-safe").loop, 1, delta=0.05)
+
+    def test_a_send_may_complete_before_its_receive_has_been_read(self) -> None:
+        # On any other device a message can land between the polls of its two sides.
+        late = {"WEFT_SOFTNIC_SEND_DELAY": "1000"}
+        self.assertGreater(loops.run(BUILD, loops.Loop("send-8", messages=16), late)[0].own, 0)
+
+    def test_a_loop_takes_any_size_that_its_call_can_send(self) -> None:
+        for name in ("send-8241", "inject-17"):
+            with self.subTest(name):
+                self.assertGreater(cost(name, messages=16).own, 0)
+        for name, reason in (("send-7", "from 8"), ("send-8x", "from 8"), ("inject-99999", "most")):
+            with self.subTest(name):
+                self.assertRaisesRegex(Failure, reason, cost, name)
+
+
 @unittest.skipUnless(is_release_build(), "the budgets are for -O2 on x86-64")
 class Instructions(Counted):
     def test_each_loop_keeps_to_its_budget(self) -> None:
@@ -103,16 +142,22 @@ class Instructions(Counted):
             with self.subTest(name):
                 self.assertTrue(0 < cost(name).own <= budget, f"{cost(name)}, budget {budget}")
 
-    def test_no_kind_of_operation_costs_more_than_in_the_first_release(self) -> None:
+    def test_each_kind_of_operation_keeps_to_its_budget(self) -> None:
         for name in loops.BASKET:
             with self.subTest(name):
                 budget = BASKET_BUDGETS[name]
                 self.assertTrue(0 < cost(name).own <= budget, f"{cost(name)}, budget {budget}")
 
-    def test_each_MPI_loop_stays_close_to_the_plain_one(self) -> None:
-        for name, factor in (("open-mpi", 1.25), ("mpich", 1.75)):
-            with self.subTest(name):
-                self.assertLessEqual(cost(name).own, factor * cost("plain").own)
+    def test_the_Open_MPI_loop_stays_close_to_the_plain_one(self) -> None:
+        self.assertLessEqual(cost("open-mpi").own, 1.25 * cost("plain").own)
+
+    def test_a_message_costs_little_more_in_a_buffer_than_inline(self) -> None:
+        for call in ("send", "inject"):
+            with self.subTest(call):
+                self.assertLessEqual(cost(f"{call}-209").own, 1.3 * cost(f"{call}-208").own)
+
+    def test_the_short_path_stays_open_while_many_peers_hold_CQ_slots(self) -> None:
+        self.assertLessEqual(cost("peers").own, 1.15 * cost("plain").own)
 
     def test_an_empty_read_costs_the_same_with_a_thousand_peers(self) -> None:
         self.assertLessEqual(cost("empty-read", peers=MANY_PEERS).own, BUDGETS["empty-read"])

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <getopt.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +22,8 @@
 enum { kDeadlineSeconds = 600, kLargestNumber = 1000000, kSettleUs = 100000 };
 
 static unsigned wait_us;
-static unsigned late_reads;
+static _Atomic unsigned late_reads;
+static bool counting;
 
 void fail(const char* format, ...) {
   va_list arguments;
@@ -76,29 +78,81 @@ struct options parse_options(int argc, char** argv) {
     }
   }
   if (optind != argc) fail("unexpected argument '%s'", argv[optind]);
+  wait_us = options.wait_us;
   alarm(kDeadlineSeconds);
   return options;
 }
 
-void measure(const struct options* options, step_function* step) {
-  wait_us = options->wait_us;
-  uint64_t sequence = 0;
-  while (sequence < options->warm_up / 2) step(sequence++);
+static void run_steps(step_function* step, uint64_t first, uint64_t end) {
+  for (uint64_t sequence = first; sequence < end; ++sequence) step(sequence);
+}
+
+static void warm_up(const struct options* options, step_function* step) {
+  run_steps(step, 0, options->warm_up / 2);
   // valgrind runs one thread at a time, so helper threads may still have the set-up to finish.
   if (options->warm_up > 0) usleep(kSettleUs);
-  while (sequence < options->warm_up) step(sequence++);
-  late_reads = 0;
+  run_steps(step, options->warm_up / 2, options->warm_up);
+}
 
-  const uint64_t end = sequence + options->messages;
+static void run_counted(const struct options* options, step_function* step) {
+  run_steps(step, options->warm_up, (uint64_t)options->warm_up + options->messages);
+}
+
+static void start_counting(void) {
+  late_reads = 0;
+  counting = true;
   CALLGRIND_START_INSTRUMENTATION;
   CALLGRIND_ZERO_STATS;
-  while (sequence < end) step(sequence++);
+}
+
+static void stop_counting(unsigned messages) {
   CALLGRIND_DUMP_STATS;
   CALLGRIND_STOP_INSTRUMENTATION;
-
-  printf("{\"messages\": %u, \"late_reads\": %u}\n", options->messages, late_reads);
+  printf("{\"messages\": %u, \"late_reads\": %u}\n", messages, late_reads);
   fflush(stdout);
 }
+
+void measure(const struct options* options, step_function* step) {
+  warm_up(options, step);
+  start_counting();
+  run_counted(options, step);
+  stop_counting(options->messages);
+}
+
+struct team {
+  const struct options* options;
+  void (*open)(void);
+  step_function* step;
+  pthread_barrier_t barrier;
+};
+
+/// Waits for the other thread, and returns true in one of the two.
+static bool meet(struct team* team) { return pthread_barrier_wait(&team->barrier) != 0; }
+
+static void* run_in_team(void* argument) {
+  struct team* team = argument;
+  team->open();
+  warm_up(team->options, team->step);
+  if (meet(team)) start_counting();
+  meet(team);
+  run_counted(team->options, team->step);
+  if (meet(team)) stop_counting(2 * team->options->messages);
+  meet(team);  // Or a thread's exit would be counted.
+  return NULL;
+}
+
+void measure_two_threads(const struct options* options, void (*open)(void), step_function* step) {
+  struct team team = {.options = options, .open = open, .step = step};
+  pthread_t second;
+  if (pthread_barrier_init(&team.barrier, NULL, 2) != 0 ||
+      pthread_create(&second, NULL, run_in_team, &team) != 0) {
+    fail("can't start a second thread");
+  }
+  run_in_team(&team);
+  pthread_join(second, NULL);
+}
+
+bool is_counting(void) { return counting; }
 
 void wait_until_landed(void) {
   if (wait_us == 0) return;

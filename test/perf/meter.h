@@ -1,6 +1,7 @@
 // What the counting loops share: their command line, and the window that callgrind counts.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
@@ -29,6 +30,13 @@ typedef void step_function(uint64_t sequence);
 /// Warms up, then calls `step` once for each message with callgrind counting, and prints the
 /// number of messages and of late reads as JSON.
 void measure(const struct options* options, step_function* step);
+
+/// Like `measure`, but two threads each call `open` and then run the loop. The number of messages
+/// is that of both together.
+void measure_two_threads(const struct options* options, void (*open)(void), step_function* step);
+
+/// Whether the warm-up is over.
+bool is_counting(void);
 
 /// Sleeps while a message travels. The sleep isn't counted.
 void wait_until_landed(void);

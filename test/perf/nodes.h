@@ -39,11 +39,12 @@ void open_connected_nodes(const struct network* network, struct node* active, st
 /// Fails with the provider's reason for a read that gave `result`.
 __attribute__((noreturn)) void fail_read(const struct node* node, ssize_t result);
 
-/// One fi_cq_read. Returns the number of entries, which may be 0.
+/// One fi_cq_read. Returns the number of entries, which may be 0. A read of no entries gives 0
+/// rather than -FI_EAGAIN when some are waiting.
 static inline size_t read_cq(const struct node* node, struct fi_cq_tagged_entry* entries,
                              size_t count) {
   const ssize_t result = fi_cq_read(node->cq, entries, count);
-  if (result > 0) return (size_t)result;
+  if (result >= 0) return (size_t)result;
   if (result != -FI_EAGAIN) fail_read(node, result);
   return 0;
 }

@@ -1,4 +1,4 @@
-// The path-length loops: two endpoints in one process pass 8-byte messages one at a time, so that
+// The path-length loops: two endpoints in one process pass short messages one at a time, so that
 // callgrind can count what a message costs. Only the public API is used, so any provider will do.
 // The loops that wait for each operation to complete are in transfers.c.
 #include <rdma/fi_tagged.h>
@@ -8,6 +8,7 @@
 
 #include "meter.h"
 #include "nodes.h"
+#include "payload.h"
 #include "transfers.h"
 
 enum {
@@ -31,20 +32,22 @@ static const uint64_t kFirstDecoyTag = 1 << 20;
 
 static struct options options;
 static struct network network;
-static struct node sender;
-static struct node receiver;
 static struct node receivers_in_turn[kReceiversInTurn];
+static struct payload sized;  // Of inject-N.
+static void* descriptor;
 
+// Each thread of the two-threads loop has its own pair of nodes, and all that goes with one.
+static _Thread_local struct node sender;
+static _Thread_local struct node receiver;
 // One block, so that one registration covers it where a provider wants that.
-static struct {
+static _Thread_local struct {
   uint64_t received;
   uint64_t sent[kSendSlots];
 } payloads;
-static void* descriptor;
-static struct fi_context2 receive_context;
-static struct fi_context2 send_contexts[kSendSlots];
-static size_t unreported_sends;
-static struct fi_cq_tagged_entry entries[kOpenMpiEntries];
+static _Thread_local struct fi_context2 receive_context;
+static _Thread_local struct fi_context2 send_contexts[kSendSlots];
+static _Thread_local size_t unreported_sends;
+static _Thread_local struct fi_cq_tagged_entry entries[kOpenMpiEntries];
 
 // Steps that the loops share.
 
@@ -77,15 +80,16 @@ static size_t take_send_slot(uint64_t sequence) {
   return slot;
 }
 
-static void finish_message(uint64_t sequence, size_t entries_asked) {
+static inline void await_receive(size_t entries_asked) {
   while (read_cq(&receiver, entries, entries_asked) == 0) {
     note_late_read();
     read_sender();
     wait_until_landed();
   }
-  if (entries[0].op_context != &receive_context || payloads.received != sequence) {
-    fail("message %lu arrived wrongly", (unsigned long)sequence);
-  }
+  if (entries[0].op_context != &receive_context) fail("a completion that nobody expected");
+}
+
+static inline void tend_sender(uint64_t sequence) {
   if (sequence % kSenderReadsEvery != 0) return;
   read_sender();
   while (unreported_sends > kMostUnreported) {
@@ -93,6 +97,12 @@ static void finish_message(uint64_t sequence, size_t entries_asked) {
     wait_until_landed();
     read_sender();
   }
+}
+
+static void finish_message(uint64_t sequence, size_t entries_asked) {
+  await_receive(entries_asked);
+  check_word(payloads.received, sequence);
+  tend_sender(sequence);
 }
 
 // One message of each loop.
@@ -113,6 +123,18 @@ static void unmatched_message(uint64_t sequence, fi_addr_t source, uint64_t tag)
 }
 
 static void plain(uint64_t sequence) { posted_message(sequence, FI_ADDR_UNSPEC, kTag); }
+
+static void inject_sized(uint64_t sequence) {
+  stamp_payload(&sized, sequence);
+  MUST(fi_trecv(receiver.endpoint, sized.received, sized.size, NULL, FI_ADDR_UNSPEC, kTag, 0,
+                &receive_context));
+  while (refused(fi_tinject(sender.endpoint, sized.sent, sized.size, receiver.address, kTag))) {
+  }
+  wait_until_landed();
+  await_receive(1);
+  check_payload(&sized, sequence);
+  tend_sender(sequence);
+}
 
 static void to_each_peer(uint64_t sequence) {
   receiver = receivers_in_turn[sequence % kReceiversInTurn];
@@ -169,10 +191,7 @@ static void direct(uint64_t sequence) {
 
 // Setting each loop up.
 
-static void open_rdm_pair(struct fi_info* hints, uint64_t bind_flags) {
-  if (options.depth > 1) hints->rx_attr->size = options.depth;
-  network = open_network(&options, hints);
-  network.bind_flags |= bind_flags;
+static void open_own_nodes(void) {
   receiver = open_rdm_node(&network);
   sender = open_rdm_node(&network);
   if (options.warm_up > 0) {
@@ -180,6 +199,13 @@ static void open_rdm_pair(struct fi_info* hints, uint64_t bind_flags) {
     greet(&receiver, &sender);  // Data can overtake the news that the connection stands.
   }
   for (unsigned peer = 1; peer < options.peers; ++peer) open_peer_of(&network, &receiver);
+}
+
+static void open_rdm_pair(struct fi_info* hints, uint64_t bind_flags) {
+  if (options.depth > 1) hints->rx_attr->size = options.depth;
+  network = open_network(&options, hints);
+  network.bind_flags |= bind_flags;
+  open_own_nodes();
 }
 
 static struct fi_info* directed_hints(void) {
@@ -208,10 +234,19 @@ static void open_as_mpich(void) {
   open_rdm_pair(mpi_hints(FI_AV_TABLE, FI_DELIVERY_COMPLETE), FI_SELECTIVE_COMPLETION);
 }
 
-static void open_thread_safe(void) {
+static struct fi_info* thread_safe_hints(void) {
   struct fi_info* hints = tagged_hints();
   hints->domain_attr->threading = FI_THREAD_SAFE;
-  open_rdm_pair(hints, 0);
+  return hints;
+}
+
+static void open_thread_safe(void) { open_rdm_pair(thread_safe_hints(), 0); }
+
+static void open_sized(size_t size) {
+  open_plain();
+  const size_t most = network.info->tx_attr->inject_size;
+  if (size > most) fail("%s injects at most %zu bytes", options.provider, most);
+  sized = make_payload(size);
 }
 
 static void open_peers(void) {
@@ -301,13 +336,21 @@ static step_function* open_loop(void) {
     if (loop->decoys != kNoDecoys) lay_decoys(loop->decoys);
     return loop->step;
   }
-  return open_transfer_loop(&options);
+  const size_t size = size_in_name(options.loop, "inject-");
+  if (size == 0) return open_transfer_loop(&options);
+  open_sized(size);
+  return inject_sized;
 }
 
 int main(int argc, char** argv) {
   options = parse_options(argc, argv);
-  step_function* step = open_loop();
-  if (step == NULL) fail("no loop is named '%s'", options.loop);
-  measure(&options, step);
+  if (strcmp(options.loop, "two-threads") == 0) {
+    network = open_network(&options, thread_safe_hints());
+    measure_two_threads(&options, open_own_nodes, plain);
+  } else {
+    step_function* step = open_loop();
+    if (step == NULL) fail("no loop is named '%s'", options.loop);
+    measure(&options, step);
+  }
   _Exit(0);  // Tearing down isn't what is measured, and takes long with a thousand peers.
 }

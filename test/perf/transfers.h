@@ -1,4 +1,4 @@
-// The loops that wait for each operation to complete: sends of several sizes, RMA and an atomic.
+// The loops that wait for each operation to complete: sends of any size, RMA and an atomic.
 #pragma once
 
 #include "meter.h"

@@ -7,14 +7,16 @@ import os
 import shutil
 import tempfile
 import unittest
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from weftbench import callgrind, counts_page, loops, page, stacks, times_page
+from weftbench import basket_page, callgrind, counts, counts_page, loops, page, stacks, times_page
 from weftbench.process import Failure, output_of
 from weftbench.schedule import Schedule
+from weftbench.times import LARGE
+from weftbench.times_page import NETPIPE_ROWS
 
 PROFILE = """\
 events: Ir sysCount sysTime Ge
@@ -44,10 +46,29 @@ def verdicts_of(targets: Any) -> list[str]:
     return [target.cells()[-1].strip("*") for target in targets]
 
 
+def made_up_counts(plan: str, weft: dict[str, float] | None = None) -> counts.Counts:
+    """What the plan measures. Own code is as below, and the device takes 100 more under weft."""
+    own = {"weft": 300, "UCX 1.22": 500, "rxm 1.17": 1000, "rxm 2.6": 900}
+    costs = []
+    for stack, loop in counts.PLANS[plan].rows:
+        cost = loops.Cost(own.get(stack.name, 600), 0, 0, 0, 0, 0, 0, 0)
+        if stack == stacks.WEFT:
+            changed = {"empty-read": 50, **(weft or {})}
+            cost = replace(cost, own=changed.get(loop.name, cost.own), device=100)
+        costs.append(((stack.name, loop.name, loop.depth, loop.peers), asdict(cost)))
+    pinned = [(("weft", peers), 1 << 20) for peers in counts.PINNED_PEERS]
+    return counts.Counts({"device": "softnic", "costs": costs, "pinned": pinned})
+
+
+def missed(targets: Any) -> dict[str, str]:
+    """The figure reached, by the goal that it misses."""
+    return {row[1]: row[2] for row in map(page.Target.cells, targets) if row[3] != "met"}
+
+
 def made_up_times(weft_us: dict[int, float]) -> times_page.Times:
     """Raw verbs take 1 microsecond and rxm 1.9 at every size, each to within 1%."""
     samples = []
-    for experiment in ("small", "sweep", "netpipe"):
+    for experiment in ("small", "large", "sweep", "netpipe"):
         for size, weft in weft_us.items():
             for stack, us in (("raw verbs", 1), ("weft", weft), ("rxm 1.17", 1.9), ("rxm 2.6", 3)):
                 for noisy in (us * 0.99, us, us * 1.01):
@@ -66,27 +87,64 @@ class Counts(unittest.TestCase):
     def test_an_empty_profile_is_refused(self) -> None:
         self.assertRaises(ValueError, callgrind.parse, [])
 
-    def test_a_count_is_met_missed_or_not_measured(self) -> None:
-        def costs(*rows: tuple[str, str, int]) -> counts_page.Counts:
-            listed = [
-                ((stack, loop, 1, 1), asdict(loops.Cost(own, 0, 0, 0, 0, 0, 0, 0)))
-                for stack, loop, own in rows
-            ]
-            return counts_page.Counts({"device": "softnic", "costs": listed, "pinned": []})
+    def test_a_target_without_its_figures_is_not_measured(self) -> None:
+        nothing = counts.Counts({"device": "softnic", "costs": [], "pinned": []})
+        for targets in (counts_page.softnic_targets, counts_page.verbs_targets):
+            self.assertEqual(set(verdicts_of(targets(nothing))), {"not measured"})
 
-        verbs = costs(("weft", "plain", 400), ("UCX 1.22", "plain", 400), ("weft", "open-mpi", 500))
-        found = verdicts_of(counts_page.targets(costs(), verbs))
-        self.assertEqual(found, ["met", "missed", "met", *["not measured"] * 5])
+    def test_each_target_on_softnic_is_met_at_its_limit_and_missed_past_it(self) -> None:
+        for loop, limit, goal in (
+            ("read", 499, "below UCX"),
+            ("plain", 300, "at most 300"),
+            ("empty-read", 50, "at most 50"),
+            ("mpich", 450, "at most 450"),
+            ("open-mpi", 375, "1.25 times `plain`"),
+            ("peers", 345, "1.15 times `plain`"),
+            ("two-threads", 315, "1.05 times `thread-safe`"),
+            ("send-8241", 390, "1.3 times the size below"),
+            ("inject-17", 390, "1.3 times the size below"),
+        ):
+            for own, expected in ((limit, []), (limit + 1, [goal])):
+                with self.subTest(loop, own=own):
+                    targets = counts_page.softnic_targets(made_up_counts("softnic", {loop: own}))
+                    self.assertEqual(list(missed(targets)), expected)
+
+    def test_on_verbs_all_code_is_judged_against_the_better_rxm(self) -> None:
+        found = missed(counts_page.verbs_targets(made_up_counts("verbs", {"write": 800})))
+        self.assertEqual(found["below the better rxm"], "1.00 times at worst; missed by `write`")
+        found = missed(counts_page.verbs_targets(made_up_counts("verbs", {"write": 799})))
+        self.assertEqual(list(found), ["aim: below UCX"])
 
     def test_an_MPI_loop_is_judged_by_own_code_and_shows_all_code_too(self) -> None:
-        costs = [
-            (("weft", loop, 1, 1), asdict(loops.Cost(own, 0, device, 0, 0, 0, 0, 0)))
-            for loop, own, device in (("plain", 100, 100), ("mpich", 150, 250))
-        ]
-        on = counts_page.Counts({"device": "softnic", "costs": costs, "pinned": []})
-        rows = {target.measure: target.cells()[2:] for target in counts_page.targets(on, on)}
-        row = rows["MPICH's calls, own code, on softnic"]
-        self.assertEqual(row, ("1.50 times (all code: 2.00)", "met"))
+        targets = counts_page.softnic_targets(made_up_counts("softnic", {"open-mpi": 420}))
+        self.assertEqual(list(missed(targets).values()), ["1.40 times (all code: 1.30)"])
+
+
+class Basket(unittest.TestCase):
+    def test_a_row_that_weft_loses_names_the_winners(self) -> None:
+        table = basket_page.on_softnic(made_up_counts("softnic", {"read": 950}))
+        row = "| `read` | 950 | 500 | 1,000 | 900 | 1.90 | **loses to UCX 1.22, rxm 2.6** |"
+        self.assertEqual([line for line in table.splitlines() if "**" in line], [row])
+
+    def test_a_steep_step_is_marked(self) -> None:
+        table = basket_page.steps(made_up_counts("softnic", {"send-209": 600}))
+        row = "| `send-208` | `send-209` | 300 | 600 | **2.00** |"
+        self.assertEqual([line for line in table.splitlines() if "**" in line], [row])
+
+    def test_the_check_names_only_rows_over_5_percent_above_the_written_table(self) -> None:
+        table = basket_page.on_softnic(made_up_counts("softnic", {"write": 2000}))
+        recorded = basket_page.recorded_counts(f"<!-- basket -->\n{table}\n<!-- end -->")
+        now = made_up_counts("check", {"plain": 315, "read": 10, "write": 2101, "mpich": 316})
+        complaints = basket_page.check(now, recorded)[1]
+        self.assertEqual([line.split()[0] for line in complaints], ["write", "mpich"])
+
+    def test_the_check_fails_on_a_row_that_is_not_recorded_or_not_measured(self) -> None:
+        now = made_up_counts("check")
+        del now.costs["weft", "peers", 1, 1]
+        complaints = basket_page.check(now, dict.fromkeys(counts.RECORDED, 300))[1]
+        self.assertEqual(complaints, ["peers was not measured"])
+        text = f"<!-- basket -->\n{basket_page.on_softnic(now)}\n<!-- end -->"
+        self.assertRaisesRegex(Failure, "no count for peers$", basket_page.recorded_counts, text)
 
 
 class Times(unittest.TestCase):
@@ -94,6 +152,36 @@ class Times(unittest.TestCase):
         for weft_us, expected in ((1.1, "met met"), (1.25, "met missed"), (1.4, "missed missed")):
             found = verdicts_of(times_page.targets(made_up_times({8: weft_us})))
             self.assertEqual(found[:3], [*expected.split(), "not measured"])
+
+    def test_a_result_within_its_spread_of_the_target_is_a_tie(self) -> None:
+        for weft_us, row in ((1.302, 0), (1 / 0.851, 1)):
+            found = verdicts_of(times_page.targets(made_up_times({8: weft_us})))
+            self.assertEqual(found[row], "tie")
+
+    def test_bandwidth_is_judged_at_its_worst_size_from_256_KiB(self) -> None:
+        for weft_us, expected in (
+            (1, ["met", "met"]),
+            (1 / 0.949, ["met", "tie"]),
+            (1.89, ["tie", "missed"]),
+            (1.91, ["tie", "missed"]),
+            (1.93, ["missed", "missed"]),
+        ):
+            times = made_up_times({**dict.fromkeys(LARGE, 1), 128 << 10: 9, 256 << 10: weft_us})
+            self.assertEqual(verdicts_of(times_page.targets(times))[2:4], expected)
+
+    def test_a_table_marks_the_figures_that_tie_with_weft(self) -> None:
+        samples = [
+            (experiment, stack, quantity, size, value + noise)
+            for experiment, sizes in (("small", [8]), ("large", LARGE), ("netpipe", NETPIPE_ROWS))
+            for stack, value in (("weft", 100), ("rxm 1.17", 101), ("rxm 2.6", 103))
+            for quantity in ("median_us", "p99_us", "above_raw_us", "per_second", "of_raw_rate")
+            for size, noise in itertools.product(sizes, (-2, 0, 2))
+        ]
+        figures = {"device": "", "machine": "", "repeats": 3, "busy": 0, "samples": samples}
+        with mock.patch("weftbench.plots.draw"):
+            blocks = times_page.blocks(figures, Path("plots"))
+        ties = {"small messages": 5, "large messages": len(LARGE), "netpipe": len(NETPIPE_ROWS)}
+        self.assertEqual({name: blocks[name].count(", tie") for name in ties}, ties)
 
     def test_a_size_is_slower_only_beyond_the_spread(self) -> None:
         times = made_up_times({8: 1.91, 16: 1.93})
@@ -141,12 +229,13 @@ class Page(unittest.TestCase):
 
     def test_the_page_has_a_place_for_every_block(self) -> None:
         nothing = {"device": "softnic", "costs": [], "pinned": []}
-        blocks = counts_page.blocks({"softnic": nothing, "verbs": nothing})
+        blocks = counts_page.blocks("softnic", nothing) | counts_page.blocks("verbs", nothing)
         setting = {"device": "", "machine": "", "repeats": 1, "busy": 1, "samples": []}
         with tempfile.TemporaryDirectory() as folder:
             blocks |= times_page.blocks(setting, Path(folder))
         text = (Path(__file__).parents[2] / "docs/performance.md").read_text()
         self.assertIn("Unreliable", page.with_blocks(text, blocks))
+        self.assertEqual(list(basket_page.recorded_counts(text)), list(counts.RECORDED))
 
     def test_a_command_that_fails_or_hangs_is_a_failure_with_its_reason(self) -> None:
         failing = ("sh", "-c", "echo why >&2; exit 3")

@@ -17,6 +17,7 @@ dist_man_MANS += man/weft-perf.1
 
 EXTRA_DIST += util/perf/bench util/perf/count \
   util/perf/weftbench/__init__.py \
+  util/perf/weftbench/basket_page.py \
   util/perf/weftbench/callgrind.py \
   util/perf/weftbench/counts.py \
   util/perf/weftbench/counts_page.py \

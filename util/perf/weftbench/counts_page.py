@@ -4,71 +4,92 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .counts import DEEP, MANY_PEERS, PINNED_PEERS
-from .loops import MATCHING_LOOPS, Cost
-from .page import MISSING, Target, table, verdicts
+from . import basket_page
+from .basket_page import ALL_CODE, OWN_CODE, STEEPEST_STEP, Part, shares, step_factor
+from .counts import DEEP, MANY_PEERS, PINNED_PEERS, Counts
+from .loops import MATCHING_LOOPS, STEPS
+from .page import MISSING, Judgement, Target, table, verdicts
 from .stacks import RXM, UCX, VERBS, WEFT, WEFT_ON_NEW, Stack
 
 MEBIBYTE = 1 << 20
-DEVICE_NAMES = {"softnic": "softnic", "soft-roce": "Soft-RoCE", "siw": "siw",
-                "hardware": "the RDMA device"}
 
 
-class Counts:
-    """One device's figures. Asking for one that wasn't measured raises KeyError."""
-
-    def __init__(self, figures: Mapping[str, Any]) -> None:
-        self.device = DEVICE_NAMES[figures["device"]]
-        self.costs = {tuple(key): Cost(**cost) for key, cost in figures["costs"]}
-        self.pinned: dict[tuple[Any, ...], int] = {tuple(k): size for k, size in figures["pinned"]}
-
-    def of(self, stack: Stack, loop: str = "plain", depth: int = 1, peers: int = 1) -> Cost:
-        return self.costs[stack.name, loop, depth, peers]
+def _at_most(figure: float, limit: float, form: str = "{:,.0f}") -> Judgement:
+    return form.format(figure), figure <= limit
 
 
-def targets(softnic: Counts, verbs: Counts) -> Iterator[Target]:
-    def at_most(figure: float, limit: float, form: str = "{:,.0f}") -> tuple[str, bool]:
-        return form.format(figure), figure <= limit
+def _worst(factors: Mapping[str, float], missed: Sequence[str]) -> Judgement:
+    figure = f"{max(factors.values()):.2f} times at worst"
+    if missed:
+        figure += "; missed by " + ", ".join(f"`{loop}`" for loop in missed)
+    return figure, not missed
 
-    def below_ucx() -> tuple[str, bool]:
-        weft, ucx = verbs.of(WEFT).total, verbs.of(UCX).total
-        return f"{weft:,.0f} against {ucx:,.0f}", weft < ucx
 
-    def beside_plain(loop: str, limit: float) -> tuple[str, bool]:
-        mpi, plain = verbs.of(WEFT, loop), verbs.of(WEFT)
-        figure, met = at_most(mpi.own / plain.own, limit, "{:.2f} times")
-        return f"{figure} (all code: {mpi.total / plain.total:.2f})", met
+def _each_below(counts: Counts, part: Part, rivals: Sequence[Stack]) -> Judgement:
+    found = shares(counts, part, rivals)
+    return _worst(found, [loop for loop, share in found.items() if share >= 1])
 
-    def matching() -> tuple[str, bool]:
+
+def _beside(counts: Counts, loop: str, base: str, limit: float) -> Judgement:
+    this, other = counts.of(WEFT, loop), counts.of(WEFT, base)
+    figure, met = _at_most(this.own / other.own, limit, "{:.2f} times")
+    return f"{figure} (all code: {this.total / other.total:.2f})", met
+
+
+def _pinned_target(counts: Counts) -> Target:
+    def judge() -> Judgement:
+        most = max(counts.pinned[WEFT.name, peers] for peers in PINNED_PEERS)
+        return _at_most(most / MEBIBYTE, 4, "{:.2f} MiB")
+
+    return Target("Memory pinned by an endpoint", "at most 4 MiB", judge)
+
+
+def softnic_targets(counts: Counts) -> Iterator[Target]:
+    def own(loop: str, limit: int) -> Judgement:
+        return _at_most(counts.of(WEFT, loop).own, limit)
+
+    def steps() -> Judgement:
+        factors = {above: step_factor(counts, below, above) for below, above in STEPS}
+        return _worst(factors, [loop for loop, rise in factors.items() if rise > STEEPEST_STEP])
+
+    def matching() -> Judgement:
         def growth(loop: str) -> float:
-            deep, shallow = softnic.of(WEFT, loop, DEEP), softnic.of(WEFT, loop)
+            deep, shallow = counts.of(WEFT, loop, DEEP), counts.of(WEFT, loop)
             return (deep.own + deep.libc) / (shallow.own + shallow.libc)
 
-        return at_most(max(map(growth, MATCHING_LOOPS)), 1.5, "{:.2f} times at worst")
+        return _at_most(max(map(growth, MATCHING_LOOPS)), 1.5, "{:.2f} times at worst")
 
-    def empty_read() -> tuple[str, bool]:
-        few, many = (softnic.of(WEFT, "empty-read", peers=n).own for n in (1, MANY_PEERS))
+    def empty_read() -> Judgement:
+        few, many = (counts.of(WEFT, "empty-read", peers=n).own for n in (1, MANY_PEERS))
         return f"{few:.0f} and {many:.0f}", max(few, many) <= 50
 
-    def direct() -> tuple[str, bool]:
-        weft = verbs.of(WEFT, "direct").own
-        upstream = min(verbs.of(stack, "direct").own for stack in VERBS)
+    below_ucx = partial(_each_below, counts, OWN_CODE, (UCX,))
+    yield Target("Each row of the basket", "below UCX", below_ucx)
+    for measure, loop, most in (("8-byte inject", "plain", 300), ("MPICH's calls", "mpich", 450)):
+        yield Target(measure, f"at most {most}", partial(own, loop, most))
+    for measure, loop, base, limit in (
+        ("Open MPI's calls", "open-mpi", "plain", 1.25),
+        ("Inject to 128 peers in turn", "peers", "plain", 1.15),
+        ("Each of two threads", "two-threads", "thread-safe", 1.05),
+    ):
+        yield Target(measure, f"{limit} times `{base}`", partial(_beside, counts, loop, base, limit))
+    yield Target("Each step in size", f"{STEEPEST_STEP} times the size below", steps)
+    yield Target(f"Matching among {DEEP:,}, with libc", "1.5 times depth one", matching)
+    yield Target(f"Empty read, 1 and {MANY_PEERS:,} peers", "at most 50", empty_read)
+    yield _pinned_target(counts)
+
+
+def verbs_targets(counts: Counts) -> Iterator[Target]:
+    def direct() -> Judgement:
+        weft = counts.of(WEFT, "direct").own
+        upstream = min(counts.of(stack, "direct").own for stack in VERBS)
         return f"{weft:.0f} against {upstream:.0f}", weft <= upstream / 2
 
-    def pinned() -> tuple[str, bool]:
-        most = max(on.pinned[WEFT.name, n] for on in (softnic, verbs) for n in PINNED_PEERS)
-        return at_most(most / MEBIBYTE, 4, "{:.2f} MiB")
-
-    on = f"on {verbs.device}"
-    yield Target(f"Own code, {on}", "at most 400", lambda: at_most(verbs.of(WEFT).own, 400))
-    yield Target(f"All user-space code, {on}", "fewer than UCX", below_ucx)
-    for mpi, loop, limit in (("Open MPI", "open-mpi", 1.25), ("MPICH", "mpich", 1.75)):
-        goal = f"{limit} times the plain loop"
-        yield Target(f"{mpi}'s calls, own code, {on}", goal, partial(beside_plain, loop, limit))
-    yield Target(f"Matching among {DEEP:,}, on softnic", "1.5 times depth one", matching)
-    yield Target(f"Empty read, 1 and {MANY_PEERS:,} peers, on softnic", "at most 50", empty_read)
-    yield Target(f"Direct MSG send and receive, {on}", "half of upstream `verbs`", direct)
-    yield Target("Memory pinned by an endpoint", "at most 4 MiB", pinned)
+    measure = "Each row of the basket, all user-space code"
+    yield Target(measure, "below the better rxm", partial(_each_below, counts, ALL_CODE, RXM))
+    yield Target(measure, "aim: below UCX", partial(_each_below, counts, ALL_CODE, (UCX,)))
+    yield Target("Direct MSG send and receive, own code", "half of upstream `verbs`", direct)
+    yield _pinned_target(counts)
 
 
 def _breakdown(counts: Counts) -> str:
@@ -110,26 +131,34 @@ def _variants(counts: Counts) -> str:
     )
 
 
-def _pinned(*devices: Counts) -> str:
-    def cell(counts: Counts, name: str, peers: int) -> str:
+def _pinned(counts: Counts) -> str:
+    def cell(name: str, peers: int) -> str:
         size = counts.pinned.get((name, peers))
         return MISSING if size is None else f"{size / MEBIBYTE:,.2f} MiB"
 
     return table(
         ("Stack", "Device", *(f"Peers: {peers}" for peers in PINNED_PEERS)),
         (
-            (name, counts.device, *(cell(counts, name, peers) for peers in PINNED_PEERS))
-            for counts in devices
+            (name, counts.device, *(cell(name, peers) for peers in PINNED_PEERS))
             for name in dict.fromkeys(name for name, _ in counts.pinned)
         ),
     )
 
 
-def blocks(figures: Mapping[str, Any]) -> dict[str, str]:
-    softnic, verbs = Counts(figures["softnic"]), Counts(figures["verbs"])
+def blocks(device: str, figures: Mapping[str, Any]) -> dict[str, str]:
+    """No block mixes the figures of two devices, so that either can be measured alone."""
+    counts = Counts(figures)
+    if device == "softnic":
+        return {
+            "basket": basket_page.on_softnic(counts),
+            "steps": basket_page.steps(counts),
+            "count targets": f"Own code, on softnic:\n\n{verdicts(softnic_targets(counts))}",
+            "variants": _variants(counts),
+            "pinned memory": _pinned(counts),
+        }
     return {
-        "count targets": verdicts(targets(softnic, verbs)),
-        "path length": _breakdown(verbs),
-        "variants": _variants(softnic),
-        "pinned memory": _pinned(verbs, softnic),
+        "basket on verbs": basket_page.on_verbs(counts),
+        "count targets on verbs": f"On {counts.device}:\n\n{verdicts(verbs_targets(counts))}",
+        "path length": _breakdown(counts),
+        "pinned memory on verbs": _pinned(counts),
     }

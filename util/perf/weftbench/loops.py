@@ -15,11 +15,18 @@ from .stacks import NO_YIELD, settings_for
 MATCHING_LOOPS = ("posted-by-tag", "posted-by-source", "unmatched-by-tag", "unmatched-by-source")
 SEND_LOOPS = ("send-8", "send-256", "send-4096", "send-65536")
 TRANSFER_LOOPS = (*SEND_LOOPS, "write", "read", "fetch-add")
-# One loop for each kind of operation that applications issue.
-BASKET = ("plain", "thread-safe", "unmatched-by-tag", *TRANSFER_LOOPS, "peers")
-LOOPS = tuple(
-    dict.fromkeys((*BASKET, "open-mpi", "mpich", *MATCHING_LOOPS, "empty-read", "direct"))
+MPI_LOOPS = ("open-mpi", "mpich")
+# One loop for each kind of operation that applications issue. UCX and rxm run all but the last.
+COMPARED = ("plain", "thread-safe", "unmatched-by-tag", *TRANSFER_LOOPS)
+BASKET = (*COMPARED, "peers")
+# The last size of each way in which weft sends a short message, and the size after it.
+STEPS = tuple(
+    (f"{call}-{size}", f"{call}-{size + 1}")
+    for call, sizes in (("send", (16, 208, 1024, 8240)), ("inject", (16, 208)))
+    for size in sizes
 )
+_OTHERS = ("send-N", "inject-N", "two-threads", *MPI_LOOPS, *MATCHING_LOOPS, "empty-read", "direct")
+LOOPS = tuple(dict.fromkeys((*BASKET, *_OTHERS)))
 
 # valgrind takes a step for each byte of a `rep movsb`. Long copies would slow a loop so much that a
 # provider's timers would show in its count.

@@ -5,24 +5,29 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Final, Literal
 
 from .process import Failure
 
 MISSING = "–"
+TIE: Final = "tie"  # A timed difference that is smaller than its spread.
+
+Outcome = bool | Literal["tie"]  # Whether a goal is met.
+Judgement = tuple[str, Outcome]  # With the figure reached.
 
 
 @dataclass(frozen=True)
 class Target:
     measure: str
     goal: str
-    judge: Callable[[], tuple[str, bool]]  # The figure reached, and whether it meets the goal.
+    judge: Callable[[], Judgement]
 
     def cells(self) -> tuple[str, str, str, str]:
         try:
             figure, met = self.judge()
         except KeyError:
             return self.measure, self.goal, MISSING, "not measured"
-        return self.measure, self.goal, figure, "met" if met else "**missed**"
+        return self.measure, self.goal, figure, {True: "met", False: "**missed**", TIE: TIE}[met]
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -52,12 +57,22 @@ def describe_machine() -> str:
     return f"{model[1] if model else platform.machine()}, {count} {kind}, Linux {kernel}"
 
 
+def _around_block(text: str, name: str) -> tuple[str, str, str]:
+    before, opening, rest = text.partition(f"<!-- {name} -->\n")
+    block, closing, after = rest.partition("<!-- end -->")
+    if not closing:
+        raise Failure(f"the page has no block named '{name}'")
+    return before + opening, block, closing + after
+
+
+def block_of(text: str, name: str) -> str:
+    """What lies between <!-- NAME --> and <!-- end -->."""
+    return _around_block(text, name)[1]
+
+
 def with_blocks(text: str, blocks: Mapping[str, str]) -> str:
-    """Replaces what lies between <!-- NAME --> and <!-- end -->, for each name in `blocks`."""
+    """Replaces the block of each name in `blocks`."""
     for name, block in blocks.items():
-        before, opening, rest = text.partition(f"<!-- {name} -->\n")
-        _, closing, after = rest.partition("<!-- end -->")
-        if not closing:
-            raise Failure(f"the page has no block named '{name}'")
-        text = f"{before}{opening}\n{block}\n\n{closing}{after}"
+        before, _, after = _around_block(text, name)
+        text = f"{before}\n{block}\n\n{after}"
     return text

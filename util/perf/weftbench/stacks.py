@@ -52,7 +52,11 @@ def settings_for(provider: str) -> dict[str, str]:
     """Selects a provider, alike for counts and times. docs/performance.md lists these."""
     if provider == "ucx":
         gid = {"UCX_IB_GID_INDEX": "1"} if _is_soft_roce() else {}
-        return {"UCX_TLS": "rc", **gid}  # The device's best RC transport, and no shared memory.
+        return {
+            "UCX_TLS": "rc",  # The device's best RC transport, and no shared memory.
+            "UCX_BUILTIN_MEMCPY_MIN": "inf",  # Or its copies count as its own code.
+            **gid,
+        }
     settings = {"FI_PROVIDER": provider.partition(";")[0]}
     if provider.endswith("ofi_rxm"):
         settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.

@@ -21,7 +21,7 @@ from .stacks import NO_YIELD, RAW, RXM, UCX, VERBS, WEFT, Stack
 PROTOCOL_SWITCHES = (208, 1024, 8240, 131072)  # Inline, inject, one buffer, eager.
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(24))
 SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for i in (0, 1))})
-LARGE = [size for size in POWERS_OF_TWO if size >= 1 << 20]
+LARGE = [size for size in POWERS_OF_TWO if size >= 256 << 10]
 QUANTITIES = ("median_us", "p99_us", "per_second")
 PAIRS = 5  # Of turns, in one repeat of the 8-byte figures.
 

@@ -3,12 +3,13 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import plots
-from .page import MISSING, Target, size_name, table, verdicts
+from .page import MISSING, TIE, Judgement, Outcome, Target, size_name, table, verdicts
 from .stacks import RAW, RXM, UCX, VERBS, WEFT, Stack
 from .times import LARGE
 
@@ -44,8 +45,36 @@ class Spread(NamedTuple):
     def scaled(self, factor: float) -> "Spread":
         return Spread(*(value * factor for value in self))
 
+    @property
+    def width(self) -> float:
+        """What follows the ± sign."""
+        return abs(self.high - self.low) / 2
+
+    def ties_with(self, other: "Spread") -> bool:
+        """A difference is as uncertain as its two figures together."""
+        return abs(self.median - other.median) < self.width + other.width
+
+    def exceeds(self, other: "Spread") -> bool:
+        return self.median > other.median and not self.ties_with(other)
+
     def text(self, decimals: int) -> str:
-        return f"{self.median:,.{decimals}f} ±{(self.high - self.low) / 2:,.{decimals}f}"
+        return f"{self.median:,.{decimals}f} ±{self.width:,.{decimals}f}"
+
+
+def exactly(value: float) -> Spread:
+    return Spread(value, value, value)
+
+
+def at_least(figure: Spread, goal: Spread) -> Outcome:
+    return TIE if figure.ties_with(goal) else figure.median >= goal.median
+
+
+def worst_of(outcomes: Iterable[Outcome]) -> Outcome:
+    return min(outcomes, key=(False, TIE, True).index)
+
+
+def best_of(outcomes: Iterable[Outcome]) -> Outcome:
+    return max(outcomes, key=(False, TIE, True).index)
 
 
 class Times:
@@ -65,8 +94,8 @@ class Times:
     def curve(self, experiment: str, stack: Stack, quantity: str) -> dict[int, Spread]:
         return self._curves[experiment, stack.name, quantity]
 
-    def small(self, stack: Stack, quantity: str) -> float:
-        return self.curve("small", stack, quantity)[8].median
+    def small(self, stack: Stack, quantity: str) -> Spread:
+        return self.curve("small", stack, quantity)[8]
 
     def durations(self, name: str, stack: Stack) -> dict[int, Spread]:
         """One of CURVES as the time that a message takes, so that less is always better."""
@@ -78,12 +107,12 @@ class Times:
 
 
 def slower_sizes(times: Times, curve: str) -> list[int]:
-    """Where even weft's better quartile is slower than some rxm's worse one."""
+    """Where weft is slower than some rxm, and it is no tie."""
     rivals = [times.durations(curve, stack) for stack in RXM]
     return [
         size
         for size, weft in times.durations(curve, WEFT).items()
-        if any(weft.low > rival[size].high for rival in rivals)
+        if any(weft.exceeds(rival[size]) for rival in rivals)
     ]
 
 
@@ -92,38 +121,69 @@ def cliffs(times: Times, curve: str) -> list[int]:
     return [
         size
         for (last_size, last), (size, this) in itertools.pairwise(points)
-        if this.low > last.high * CLIFF * size / max(last_size, 1)
+        if this.exceeds(last.scaled(CLIFF * size / max(last_size, 1)))
     ]
 
 
 def targets(times: Times) -> Iterator[Target]:
-    def overhead() -> tuple[str, bool]:
+    median = attrgetter("median")
+
+    def overhead() -> Judgement:
         weft = times.small(WEFT, ABOVE_RAW)
-        rxm = min(times.small(stack, ABOVE_RAW) for stack in RXM)
-        return f"{weft * 1000:.0f} ns against {rxm * 1000:.0f} ns", weft <= rxm / 3
+        rxm = min((times.small(stack, ABOVE_RAW) for stack in RXM), key=median)
+        figure = f"{weft.median * 1000:.0f} ns against {rxm.median * 1000:.0f} ns"
+        return figure, at_least(rxm.scaled(1 / 3), weft)
 
-    def rate() -> tuple[str, bool]:
-        of_raw = times.small(WEFT, OF_RAW)
-        of_rxm = of_raw / max(times.small(stack, OF_RAW) for stack in RXM)
-        return f"{of_rxm:.2f} times; {of_raw:.0%}", of_rxm >= 2 or of_raw >= 0.85
+    def rate() -> Judgement:
+        weft = times.small(WEFT, OF_RAW)
+        rxm = max((times.small(stack, OF_RAW) for stack in RXM), key=median)
+        figure = f"{weft.median / rxm.median:.2f} times; {weft.median:.0%}"
+        return figure, best_of(at_least(weft, goal) for goal in (rxm.scaled(2), exactly(0.85)))
 
-    def bandwidth() -> tuple[str, bool]:
-        share = min(times.curve("large", WEFT, OF_RAW)[size].median for size in LARGE)
-        return f"{share:.0%} at worst", share >= 0.95
+    def at_each_size(figure: str, outcomes: Mapping[int, Outcome]) -> Judgement:
+        for word, kind in (("missed", False), ("a tie", TIE)):
+            if sizes := [size for size, outcome in outcomes.items() if outcome == kind]:
+                figure += f"; {word} at {', '.join(map(size_name, sizes))}"
+        return figure, worst_of(outcomes.values())
 
-    def nowhere(found: Mapping[str, list[int]]) -> tuple[str, bool]:
+    def beside_rxm() -> Judgement:
+        weft, *rivals = (times.curve("large", stack, RATE) for stack in (WEFT, *RXM))
+        share = min(weft[size].median / rxm[size].median for size in LARGE for rxm in rivals)
+        return at_each_size(
+            f"{share:.2f} times at worst",
+            {size: worst_of(at_least(weft[size], rxm[size]) for rxm in rivals) for size in LARGE},
+        )
+
+    def beside_raw_reads() -> Judgement:
+        shares = times.curve("large", WEFT, OF_RAW)
+        return at_each_size(
+            f"{min(shares[size].median for size in LARGE):.0%} at worst",
+            {size: at_least(shares[size], exactly(0.95)) for size in LARGE},
+        )
+
+    def nowhere(found: Mapping[str, list[int]]) -> Judgement:
         places = [f"{name} at {', '.join(map(size_name, at))}" for name, at in found.items() if at]
         return "; ".join(places) or "none", not places
 
     yield Target("8-byte latency above raw verbs", "a third of the faster rxm's", overhead)
     yield Target("8-byte message rate", "twice the faster rxm's, or 85% of raw verbs", rate)
-    yield Target("Bandwidth from 1 MiB, unregistered", "95% of raw RDMA read", bandwidth)
+    bandwidth = f"Bandwidth from {size_name(LARGE[0])}, unregistered"
+    yield Target(bandwidth, "not below rxm", beside_rxm)
+    yield Target(bandwidth, "aim: 95% of raw RDMA read", beside_raw_reads)
     yield Target(
         "Sizes slower than rxm, beyond the spread",
         "none",
         lambda: nowhere({name: slower_sizes(times, name) for name in CURVES}),
     )
     yield Target("Cliffs", "none", lambda: nowhere({name: cliffs(times, name) for name in CURVES}))
+
+
+def _tie_mark(times: Times, experiment: str, stack: Stack, quantity: str, size: int) -> str:
+    """Marks another stack's figure that ties with weft's."""
+    if stack == WEFT or not times.has(experiment, WEFT):
+        return ""
+    this, weft = (times.curve(experiment, each, quantity)[size] for each in (stack, WEFT))
+    return f", {TIE}" if this.ties_with(weft) else ""
 
 
 def _small(times: Times) -> str:
@@ -139,7 +199,8 @@ def _small(times: Times) -> str:
     def cells(experiment: str, stack: Stack) -> Iterator[str]:
         for _, quantity, scale, decimals in columns:
             if times.has(experiment, stack):
-                yield times.curve(experiment, stack, quantity)[8].scaled(scale).text(decimals)
+                figure = times.curve(experiment, stack, quantity)[8].scaled(scale).text(decimals)
+                yield figure + _tie_mark(times, experiment, stack, quantity, 8)
             else:
                 yield MISSING
 
@@ -151,10 +212,11 @@ def _small(times: Times) -> str:
 
 def _large(times: Times) -> str:
     def cell(stack: Stack, size: int) -> str:
-        if not times.has("large", stack):
+        if not times.has("large", stack) or size not in times.curve("large", stack, RATE):
             return MISSING
         rate = times.curve("large", stack, RATE)[size].scaled(size / 1e6)
-        return f"{rate.text(0)} ({times.curve('large', stack, OF_RAW)[size].median:.0%})"
+        share = times.curve("large", stack, OF_RAW)[size].median
+        return f"{rate.text(0)} ({share:.0%}){_tie_mark(times, 'large', stack, RATE, size)}"
 
     shown = (RAW, WEFT, *RXM)
     return table(
@@ -168,7 +230,8 @@ def _netpipe(times: Times) -> str:
         if not (times.has("netpipe", stack) and times.has("netpipe", WEFT)):
             return MISSING
         this, weft = (times.curve("netpipe", each, LATENCY)[size] for each in (stack, WEFT))
-        return this.text(2) + ("" if stack == WEFT else f" ({this.median / weft.median:.2f})")
+        ratio = "" if stack == WEFT else f" ({this.median / weft.median:.2f})"
+        return this.text(2) + ratio + _tie_mark(times, "netpipe", stack, LATENCY, size)
 
     shown = (WEFT, *RXM, UCX)
     return table(
