@@ -48,7 +48,9 @@ class FastCalls {
   using Guard = std::conditional_t<kLocked, BasicGroupGuard<true>, NoGuard>;
 
   /// FI_MORE is only a hint, and as a default for every call it says nothing.
-  static uint64_t usual(fid_ep* ep) { return handle_of(ep).transmit_flags & kPlainSendFlags & ~FI_MORE; }
+  static uint64_t usual(fid_ep* ep) {
+    return handle_of(ep).transmit_flags & kPlainSendFlags & ~FI_MORE;
+  }
 
   /// Some paths have a leaner send for short messages, and a leaner receive for when no message
   /// waits. The miss of either is a tail call of their other one.

@@ -53,7 +53,7 @@ def made_up_counts(plan: str, weft: dict[str, float] | None = None) -> counts.Co
     for stack, loop in counts.PLANS[plan].rows:
         cost = loops.Cost(own.get(stack.name, 600), 0, 0, 0, 0, 0, 0, 0)
         if stack == stacks.WEFT:
-            changed = {"empty-read": 50, **(weft or {})}
+            changed: dict[str, float] = {"empty-read": 50, **(weft or {})}
             cost = replace(cost, own=changed.get(loop.name, cost.own), device=100)
         costs.append(((stack.name, loop.name, loop.depth, loop.peers), asdict(cost)))
     pinned = [(("weft", peers), 1 << 20) for peers in counts.PINNED_PEERS]

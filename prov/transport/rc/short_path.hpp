@@ -140,11 +140,13 @@ inline bool Lane::try_receive(const std::byte* bytes, size_t length, auto& inter
     return false;
   const auto& header = *reinterpret_cast<const wire::Header*>(bytes);
   const uint32_t control = header.control;
-  if (wire::type_of(control) == wire::Type::kMessage &&
-      static_cast<User*>(user_)->try_receive(header, length - sizeof header)) [[likely]] {
-    ++received_;
-  } else if ((control & UINT8_MAX) == wire::control(wire::Type::kAck) && length == sizeof header &&
-             header.data == short_window_ + 1) {
+  const auto is_plain_ack = [&] {
+    return (control & UINT8_MAX) == wire::control(wire::Type::kAck) && length == sizeof header &&
+           header.data == short_window_ + 1;
+  };
+  if ((wire::type_of(control) == wire::Type::kMessage &&
+       static_cast<User*>(user_)->try_receive(header, length - sizeof header)) ||
+      is_plain_ack()) [[likely]] {
     ++received_;
   } else if (wire::type_of(control) >= wire::Type::kGoodbye || !try_hand_up({bytes, length})) {
     return false;
@@ -231,7 +233,8 @@ inline void Lane::retire(Packet& packet) {
 template <typename User>
 inline void Lane::succeed(Packet& packet) {
   packet.state.level = Level::kNone;
-  if (packet.tracker == nullptr) [[likely]] return static_cast<User*>(user_)->on_success(packet.report);
+  if (packet.tracker == nullptr) [[likely]]
+    return static_cast<User*>(user_)->on_success(packet.report);
   user_->on_complete(*std::exchange(packet.tracker, nullptr), {});
 }
 
