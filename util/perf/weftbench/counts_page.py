@@ -72,7 +72,8 @@ def softnic_targets(counts: Counts) -> Iterator[Target]:
         ("Inject to 128 peers in turn", "peers", "plain", 1.15),
         ("Each of two threads", "two-threads", "thread-safe", 1.05),
     ):
-        yield Target(measure, f"{limit} times `{base}`", partial(_beside, counts, loop, base, limit))
+        judge = partial(_beside, counts, loop, base, limit)
+        yield Target(measure, f"{limit} times `{base}`", judge)
     yield Target("Each step in size", f"{STEEPEST_STEP} times the size below", steps)
     yield Target(f"Matching among {DEEP:,}, with libc", "1.5 times depth one", matching)
     yield Target(f"Empty read, 1 and {MANY_PEERS:,} peers", "at most 50", empty_read)
