@@ -29,7 +29,11 @@ inline size_t iov_limit(const verbs::Port& port) {
   return std::min(kIovLimit, static_cast<size_t>(port.device.max_sge));
 }
 
-inline size_t inject_limit(const verbs::Port& port) { return port.max_inline; }
+/// On a device that takes nothing inline, weft copies this much into registered memory instead.
+inline constexpr size_t kCopiedInjectLimit = 64;
+inline size_t inject_limit(const verbs::Port& port) {
+  return port.max_inline != 0 ? port.max_inline : kCopiedInjectLimit;
+}
 inline size_t message_limit(const verbs::Port& port) { return port.attributes.max_msg_sz; }
 
 }  // namespace weft::direct

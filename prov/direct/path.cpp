@@ -38,6 +38,7 @@ Path::Path(Domain& domain, const SendQueue::Limits& limits, size_t receive_depth
       domain_(domain),
       bindings_(bindings),
       connection_(connection),
+      copies_(domain.protection(), (limits.depth + 1) * limits.inline_size),
       sinks_(domain.protection(), kSinkSize) {}
 
 Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
@@ -53,6 +54,12 @@ Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
   WEFT_TRY(check_limit("rma_iov_limit", info.tx_attr->rma_iov_limit, kRmaIovLimit));
 
   std::unique_ptr<Path> path(new Path(domain, limits, receive_depth, bindings, connection));
+  const bool copies = port.max_inline == 0 && limits.inline_size != 0;
+  if (copies) {
+    if (const Result<> grown = path->copies_.grow(1); !grown)
+      return memory::registration_failed(grown.error(), path->copies_.buffer_size());
+    path->sends_.copy_inline_to(*path->copies_.take());
+  }
   WEFT_TRY(path->events_.open(port.context, limits.depth + 1 + receive_depth));
   WEFT_TRY(bindings.attach(domain, *path));
   const ibv_qp_init_attr attributes = {
@@ -62,7 +69,7 @@ Result<std::unique_ptr<Path>> Path::open(Domain& domain, const fi_info& info,
               .max_recv_wr = static_cast<uint32_t>(receive_depth),
               .max_send_sge = pieces_of(info.tx_attr->iov_limit),
               .max_recv_sge = pieces_of(info.rx_attr->iov_limit),
-              .max_inline_data = static_cast<uint32_t>(limits.inline_size)},
+              .max_inline_data = copies ? 0 : static_cast<uint32_t>(limits.inline_size)},
       .qp_type = IBV_QPT_RC,
   };
   const Result<ibv_qp*> queue_pair = connection.enable(attributes, *bindings.events, path->events_);

@@ -85,6 +85,7 @@ class Path final : public Driver, public DataPath, public ExitHook, Immovable {
   const Bindings& bindings_;
   Connection& connection_;
   ibv_qp* queue_pair_ = nullptr;
+  memory::BufferPool copies_;
   memory::BufferPool sinks_;
   memory::Buffer* sink_ = nullptr;
 };

@@ -35,7 +35,8 @@ SendQueue::SendQueue(const Limits& limits, const Bindings& bindings)
 }
 
 void SendQueue::allow_staging(bool allowed) {
-  inline_bound_ = allowed ? std::min(limits_.inline_size, limits_.message_size) + 1 : 0;
+  const size_t inline_size = copies_ == nullptr ? limits_.inline_size : 0;
+  inline_bound_ = allowed ? std::min(inline_size, limits_.message_size) + 1 : 0;
   message_bound_ = allowed ? limits_.message_size + 1 : 0;
 }
 
@@ -46,6 +47,15 @@ void SendQueue::open(ibv_qp* queue_pair) {
 
 void SendQueue::close() { allow_staging(open_ = false); }
 
+/// For the slot that is to be used next.
+ibv_sge SendQueue::copy_of(const Transfer& transfer) {
+  std::byte* start = copies_->bytes + (ring_.head - ring_.slots().data()) * limits_.inline_size;
+  std::byte* end = start;
+  for (const auto& [base, length] : transfer.local)
+    end = std::copy_n(static_cast<const std::byte*>(base), length, end);
+  return {reinterpret_cast<uintptr_t>(start), static_cast<uint32_t>(transfer.length), copies_->key};
+}
+
 Result<bool> SendQueue::append(const Transfer& transfer) {
   const uint64_t flags = transfer.flags;
   const Access access = (flags & FI_READ) != 0                   ? Access::kWrite
@@ -53,6 +63,11 @@ Result<bool> SendQueue::append(const Transfer& transfer) {
                                                                  : Access::kRead;
   auto& [request, pieces] = chain_[chained_];
   request.num_sge = WEFT_TRY(describe(transfer, access, pieces));
+  const bool is_copied = access == Access::kInline && copies_ != nullptr;
+  if (is_copied && transfer.length != 0) {
+    pieces.front() = copy_of(transfer);
+    request.num_sge = 1;
+  }
   if (!transfer.remote.empty()) {
     const fi_rma_iov& remote = transfer.remote.front();
     if (remote.key > UINT32_MAX) return refuse(FI_EKEYREJECTED, "the key is no device's key");
@@ -65,7 +80,8 @@ Result<bool> SendQueue::append(const Transfer& transfer) {
   const Ring::Slot& slot = ring_.push({transfer.context, flags, transfer.counter});
   request.wr_id = id_of(slot);
   // Only a read can be overtaken on a queue pair, and that is what the device's fence waits for.
-  request.send_flags = slot.send_flags | (access == Access::kInline ? IBV_SEND_INLINE : 0) |
+  request.send_flags = slot.send_flags |
+                       (access == Access::kInline && !is_copied ? IBV_SEND_INLINE : 0) |
                        ((flags & FI_FENCE) != 0 ? IBV_SEND_FENCE : 0);
   if (chained_ != 0) chain_[chained_ - 1].request.next = &request;
   ++chained_;

@@ -5,6 +5,7 @@
 
 #include "direct/pieces.hpp"
 #include "direct/ring.hpp"
+#include "memory/buffer_pool.hpp"
 #include "object/memory_region.hpp"
 
 namespace weft::direct {
@@ -22,6 +23,10 @@ class SendQueue : Immovable {
 
   /// The queue pair has one slot more than `limits.depth`, for the marker.
   SendQueue(const Limits& limits, const Bindings& bindings);
+
+  /// Has it copy what would go inline to here, where each slot of the queue pair has
+  /// `limits.inline_size` bytes.
+  void copy_inline_to(const memory::Buffer& buffer) { copies_ = &buffer; }
 
   /// It takes nothing until it is opened, and nothing after it is closed.
   void open(ibv_qp* queue_pair);
@@ -101,6 +106,7 @@ class SendQueue : Immovable {
 
   static uint64_t id_of(const Ring::Slot& slot) { return reinterpret_cast<uintptr_t>(&slot); }
   void allow_staging(bool allowed);
+  ibv_sge copy_of(const Transfer& transfer);
 
   Ring ring_;
   // stage() takes lengths below these. They are zero while it is closed, or has a chain.
@@ -114,6 +120,7 @@ class SendQueue : Immovable {
   ibv_send_wr staged_ = {.sg_list = &staged_piece_, .num_sge = 1};
   ibv_send_wr* refused_ = &staged_;
   Limits limits_;
+  const memory::Buffer* copies_ = nullptr;
   bool open_ = false;
   bool awaits_marker_ = false;
   std::array<Link, kChainLimit> chain_;
