@@ -54,13 +54,20 @@ Result<ibv_context*> own_context(ibv_context* librdmacms, const ForkGuard& guard
   return call_failed(FI_WEFT_E_OPEN_DEVICE, EMFILE);
 }
 
+/// What verbs has no query for.
+struct Findings {
+  uint32_t max_inline = 0;
+  bool resizes_queues = false;
+};
+
 /// Nothing if no queue pair can be made at present.
-std::optional<uint32_t> probe_inline(const Port& port) {
+std::optional<Findings> probe(const Port& port) {
   constexpr uint32_t kMost = 256;  // Beyond this, copying into the request stops paying.
   constexpr uint32_t kStep = 16;
   const Owned<ibv_pd> domain(ibv_alloc_pd(port.context));
   const Owned<ibv_cq> queue(ibv_create_cq(port.context, 2, nullptr, nullptr, 0));
   if (!domain || !queue) return {};
+  const bool resizes = ibv_resize_cq(queue.get(), 2 * queue->cqe) == 0;
   // Some devices share a request's room between pieces and bytes.
   const auto pieces = static_cast<uint32_t>(std::min<size_t>(port.device.max_sge, kIovLimit));
   for (uint32_t bytes = kMost; bytes <= kMost; bytes -= kStep) {
@@ -74,28 +81,28 @@ std::optional<uint32_t> probe_inline(const Port& port) {
                                .qp_type = IBV_QPT_RC};
     // Some drivers refuse what is too much, and others grant less without a word.
     if (Owned<ibv_qp>(ibv_create_qp(domain.get(), &wanted)))
-      return std::min(bytes, wanted.cap.max_inline_data);
+      return Findings{std::min(bytes, wanted.cap.max_inline_data), resizes};
   }
   return {};
 }
 
 /// Each device is probed once: a queue pair is a firmware command, and MPI asks many times.
-uint32_t inline_limit(const Port& port) {
+Findings findings_of(const Port& port) {
   struct Probed {
     const ibv_context* context = nullptr;
-    uint32_t bytes = 0;
+    Findings findings;
   };
   static constinit std::array<Probed, 64> probed;
   static constinit std::mutex mutex;
   const std::lock_guard lock(mutex);
   for (Probed& entry : probed) {
-    if (entry.context == port.context) return entry.bytes;
+    if (entry.context == port.context) return entry.findings;
     if (entry.context != nullptr) continue;
-    const std::optional<uint32_t> bytes = probe_inline(port);
-    if (bytes) entry = {port.context, *bytes};
-    return bytes.value_or(0);
+    const std::optional<Findings> found = probe(port);
+    if (found) entry = {port.context, *found};
+    return found.value_or(Findings());
   }
-  return probe_inline(port).value_or(0);
+  return probe(port).value_or(Findings());
 }
 
 /// A device or port that can't be queried is logged and left out, so that the others still serve.
@@ -210,7 +217,10 @@ Result<std::vector<Port>> all_ports() {
   }
   WEFT_TRY(add_addresses(ports));
   for (Port& port : ports) {
-    if (obstacle_of(port) == Obstacle::kNone) port.max_inline = inline_limit(port);
+    if (obstacle_of(port) != Obstacle::kNone) continue;
+    const Findings found = findings_of(port);
+    port.max_inline = found.max_inline;
+    port.resizes_queues = found.resizes_queues;
   }
   return ports;
 }

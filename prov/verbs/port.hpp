@@ -41,6 +41,8 @@ struct Port {
   ibv_port_attr attributes = {};
   /// The most inline bytes that a queue pair was granted, up to 256. Verbs has no query for it.
   uint32_t max_inline = 0;
+  /// Whether ibv_resize_cq works.
+  bool resizes_queues = false;
   /// Preferred first.
   std::vector<PortAddress> addresses;
 };

@@ -63,6 +63,10 @@ Geometry::Geometry(const Domain& domain, uint32_t depth, bool single_peer)
   }
   links = std::max(links, 2U);
   send_slots = std::min(kMostSlots, port.device.max_cqe - static_cast<int>(receive_capacity));
+  if (!port.resizes_queues && !single_peer) {
+    const int room = port.device.max_cqe - static_cast<int>(receive_capacity) - send_slots;
+    spare_slots = static_cast<int>(std::min<size_t>(size_t{kGuaranteed} * links, room));
+  }
 
   // The drain marker, or on iWARP the opening and a flush behind a full queue.
   const int extra = port.is_iwarp() ? 2 : 1;

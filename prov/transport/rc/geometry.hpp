@@ -8,6 +8,9 @@ namespace weft::rc {
 struct Geometry {
   static constexpr uint32_t kFewestReceives = 2;
 
+  /// Buffers, and CQ slots, for each lane.
+  static constexpr uint32_t kGuaranteed = 4;
+
   /// The receive buffers to try first. An endpoint with a single peer needs fewer.
   static uint32_t wanted_depth(const Domain& domain, bool single_peer);
   /// The bytes that an interface pins at first for this many receive buffers, and its send buffers.
@@ -22,7 +25,8 @@ struct Geometry {
   uint32_t links;          ///< The budget.
   uint32_t link_depth;     ///< The requests of a lane on its link, and
   uint32_t link_capacity;  ///< with the link's own.
-  int send_slots;          ///< Of the hardware CQ, for the lanes to share.
+  int send_slots;          ///< Of the hardware CQ, for the lanes to share, and
+  int spare_slots = 0;     ///< for their guarantees, if it can't be resized later.
 };
 
 }  // namespace weft::rc

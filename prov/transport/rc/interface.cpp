@@ -26,8 +26,7 @@ constexpr uint64_t kLongestTransfer = uint64_t{1} << 30;
 // ---- Setting up
 
 Interface::Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry)
-    : send_pool_(domain, events_, geometry.frame_size, geometry.send_slots,
-                 static_cast<int>(geometry.receive_capacity)),
+    : send_pool_(domain, events_, geometry),
       ring_(domain.protection(), geometry.frame_size, domain.port().shares_receives(),
             geometry.receive_depth, geometry.receive_capacity),
       windows_(ring_, geometry.receive_depth, domain.port().device.max_qp_wr),
@@ -64,7 +63,8 @@ Result<std::optional<uint32_t>> Interface::pin_buffers() {
 }
 
 Result<> Interface::open_queues() {
-  WEFT_TRY(events_.open(domain_.port().context, geometry_.receive_capacity + geometry_.send_slots));
+  WEFT_TRY(events_.open(domain_.port().context,
+                        geometry_.receive_capacity + geometry_.send_slots + geometry_.spare_slots));
   WEFT_TRY(ring_.start());
   return watch_.start(domain_.port().context);
 }

@@ -7,15 +7,15 @@
 
 namespace weft::rc {
 
-SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffer_size, int slots,
-                   int receives)
-    : slots_(slots),
+SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, const Geometry& geometry)
+    : slots_(geometry.send_slots),
       domain_(domain),
       events_(events),
-      total_slots_(slots),
-      receives_(receives),
+      total_slots_(geometry.send_slots),
+      receives_(static_cast<int>(geometry.receive_capacity)),
+      added_slots_(geometry.spare_slots),
       inline_limit_(std::min<size_t>(domain.port().max_inline, Packet::kInlineCapacity)),
-      buffers_(domain.protection(), buffer_size, /*takes_reads=*/true),
+      buffers_(domain.protection(), geometry.frame_size, /*takes_reads=*/true),
       small_buffers_(domain.protection(), Packet::kInlineCapacity) {
   close_short_path(false);
   lone_.work = {.sg_list = &lone_.piece, .num_sge = 1, .opcode = IBV_WR_SEND};

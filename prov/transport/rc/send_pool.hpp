@@ -7,6 +7,7 @@
 #include <climits>
 
 #include "base/pool.hpp"
+#include "transport/rc/geometry.hpp"
 #include "transport/rc/packet.hpp"
 #include "verbs/path_events.hpp"
 #include "verbs/port.hpp"
@@ -24,9 +25,8 @@ class SendPool : Immovable {
   /// Requests under one doorbell.
   static constexpr size_t kChainLimit = 16;
 
-  /// The CQ of `events` is to have room for `slots` and `receives`.
-  SendPool(Domain& domain, const verbs::PathEvents& events, size_t buffer_size, int slots,
-           int receives);
+  /// The CQ of `events` is to have room for the geometry's slots and receives.
+  SendPool(Domain& domain, const verbs::PathEvents& events, const Geometry& geometry);
 
   size_t inline_limit() const { return inline_limit_; }
   memory::BufferPool& buffers() { return buffers_; }
@@ -116,8 +116,7 @@ class SendPool : Immovable {
   ibv_send_wr** refused() { return &refused_; }
 
  private:
-  /// Buffers, and CQ slots, for each lane.
-  static constexpr uint32_t kGuaranteed = 4;
+  static constexpr uint32_t kGuaranteed = Geometry::kGuaranteed;
   /// The longest frame whose payload transport::is_short().
   static constexpr size_t kShortFrame = sizeof(wire::Header) + 16;
 
@@ -154,7 +153,7 @@ class SendPool : Immovable {
   const verbs::PathEvents& events_;
   int total_slots_;
   int receives_;
-  int added_slots_ = 0;
+  int added_slots_;
   bool resizing_failed_ = false;
   bool is_short_path_closed_ = false;
   size_t abundant_buffers_ = 0;

@@ -140,7 +140,7 @@ TEST(stalled_peers_cannot_use_up_the_hardware_cq) {
   struct node* node = open_sender();
   fi_addr_t address;
   struct node* healthy = add_healthy(node, &address);
-  const size_t count = 1200;
+  const size_t count = endpoint_limit() < 1200 ? endpoint_limit() : 1200;
   struct process* child = start_child(be_sleepers);
   tell(child, count);
   for (size_t i = 0; i < count; ++i) {

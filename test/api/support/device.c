@@ -1,6 +1,7 @@
 #include "device.h"
 
 #include <infiniband/verbs.h>
+#include <stdint.h>
 
 #include "harness.h"
 
@@ -31,6 +32,10 @@ static bool on_broadcom(void) { return attributes().vendor_id == 0x14e4; }
 
 bool links_own_their_receives(void) {
   return on_iwarp() || on_broadcom() || attributes().max_srq == 0;
+}
+
+size_t endpoint_limit(void) {
+  return links_own_their_receives() ? SIZE_MAX : (size_t)attributes().max_srq;
 }
 
 void require_unsignalled_requests(void) {
