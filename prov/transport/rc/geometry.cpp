@@ -63,7 +63,8 @@ Geometry::Geometry(const Domain& domain, uint32_t depth, bool single_peer)
   }
   links = std::max(links, 2U);
   send_slots = std::min(kMostSlots, port.device.max_cqe - static_cast<int>(receive_capacity));
-  if (!port.resizes_queues && !single_peer) {
+  // On iWARP nothing waits in the device for a peer that doesn't poll.
+  if (!port.resizes_queues && !single_peer && !port.is_iwarp()) {
     const int room = port.device.max_cqe - static_cast<int>(receive_capacity) - send_slots;
     spare_slots = static_cast<int>(std::min<size_t>(size_t{kGuaranteed} * links, room));
   }

@@ -38,7 +38,16 @@ PROFILE_TEST("hns", a_device_that_grants_less_inline_data_than_was_asked_is_beli
 }
 
 PROFILE_TEST("hfi1", a_device_that_grants_no_inline_data_is_believed) {
-  assert_int_equal(open_resources(direct_options())->info->tx_attr->inject_size, 0);
+  const struct pair plain = open_pair(direct_options());
+  const size_t size = plain.a->info->tx_attr->inject_size;
+  assert_int_equal(size, 64);
+  const struct region* sink = register_memory(plain.b, blank(size), size, FI_RECV);
+  char* bytes = patterned(size, 1);
+  POST(fi_inject(plain.a->ep, bytes, size, 0));
+  memset(bytes, 0, size);
+  POST(fi_recv(plain.b->ep, sink->bytes, size, sink->desc, 0, NULL));
+  expect_completion(plain.b->rx_cq, NULL);
+  assert_pattern(sink->bytes, size, 1);
   pass_every_size(open_pair(OPTIONS()));
 }
 
