@@ -178,8 +178,6 @@ bool is_usable(const Port& port) {
 
 }  // namespace
 
-// On iWARP one link that found the shared queue empty would end. Broadcom's driver reports no
-// flushed receive of a shared queue, so each broken link could lose a buffer for good.
 size_t Port::speed() const {
   // Each field has one bit set: ibv_query_port(3).
   constexpr size_t kLanes[] = {1, 4, 8, 12, 2};
@@ -190,12 +188,15 @@ size_t Port::speed() const {
   return kLanes[width] * kMegabits[speed] * 1'000'000;
 }
 
+// On iWARP one link that found the shared queue empty would end. Broadcom's driver reports no
+// flushed receive of a shared queue, so each broken link could lose a buffer for good.
 bool Port::shares_receives() const {
   return device.max_srq > 0 && !is_iwarp() && device.vendor_id != kBroadcom;
 }
 
 bool Port::blames_unsignalled() const { return device.vendor_id == kBroadcom; }
 bool Port::raises_last_wqe() const { return device.vendor_id != kSoftRoce; }
+bool Port::overlooks_early_requests() const { return device.vendor_id == kSiw; }
 
 int Port::post_send(ibv_qp* queue_pair, ibv_send_wr* chain, ibv_send_wr** refused) const {
   std::optional<PipeSignalGuard> guard;

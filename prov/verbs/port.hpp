@@ -29,6 +29,8 @@ struct Port {
   /// Its driver may report a request's failure on an earlier one that is unsignalled.
   bool blames_unsignalled() const;
   bool raises_last_wqe() const;
+  /// What comes right behind its acceptance of a connection may lie unread until more arrives.
+  bool overlooks_early_requests() const;
   /// ibv_post_send, for a queue pair that may be on iWARP.
   int post_send(ibv_qp* queue_pair, ibv_send_wr* chain, ibv_send_wr** refused) const;
 

@@ -133,8 +133,9 @@ void Lane::run() noexcept {
   is_blocked_ = false;
   const bool small_only = pool_.is_out_of_buffers() && buffers_held_ == 0;
   terms_.fragment_size = small_only ? Packet::kInlineCapacity : terms_.largest_frame;
-  const bool is_current =
-      ((due_ & kResume) == 0 && replay_.empty() && !suspect_.is_on_trial) || catch_up();
+  const bool is_behind =
+      (due_ & kResume) != 0 || !replay_.empty() || suspect_.is_on_trial || link_->may_be_unheard;
+  const bool is_current = !is_behind || catch_up();
   const bool is_clear = is_current && state_ == State::kReady && user_->on_writable();
   if (due_ != 0) post_due();
   ring();
@@ -153,12 +154,24 @@ bool Lane::catch_up() {
     due_ &= ~kResume;
     route_frames();
   }
+  if (!is_heard()) return false;
   while (state_ == State::kReady && !replay_.empty() && may_replay(*replay_.front())) {
     ++connector_.factory().statistics().replays;
     Packet& packet = replay_.pop();
     stage(packet, packet.state.level == Level::kArrived || suspect_.is_on_trial);
   }
   return state_ == State::kReady && replay_.empty() && is_trial_over();
+}
+
+/// Whether the peer's device is known to read the link. Until then only probes are posted, one a
+/// tick, since each makes it look again and a queue full of the user's requests would admit none.
+bool Lane::is_heard() {
+  if (link_->is_proven) link_->may_be_unheard = false;
+  if (!link_->may_be_unheard) return true;
+  is_blocked_ = true;
+  if (!has_signalled_request()) due_ |= kProbe;
+  want_tick();
+  return false;
 }
 
 void Lane::post_due() {
@@ -168,7 +181,7 @@ void Lane::post_due() {
 }
 
 void Lane::post_probe() {
-  if (posted_ == 0 || until_signal_ != signal_period_) {
+  if (posted_ == 0 || until_signal_ != signal_period_ || (link_ && link_->may_be_unheard)) {
     // A probe gives slots back, so it may go beyond the lane's share of them.
     if (pool_.chain_is_full()) ring();
     if (queue_pair_ == nullptr || posted_ >= depth_ + (is_iwarp() ? 1 : 0)) return;
@@ -542,6 +555,7 @@ bool Lane::tick() {
     wake();
     return true;
   }
+  if (queue_pair_ != nullptr && link_->may_be_unheard) make_due(kProbe);
   if (credit_ == Credit::kOverdue && !is_iwarp()) {
     credit_ = Credit::kOverdrawn;
     wake();

@@ -169,6 +169,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   [[gnu::always_inline]] bool try_transfer(void* local, const Iov::Entry& remote,
                                            const Report& report, bool must_drain);
   bool catch_up();
+  bool is_heard();
   void post_due();
   bool post_own(Packet::Kind kind, wire::Header header);
   void post_probe();

@@ -55,6 +55,7 @@ struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
   Parking parking = Parking::kNo;
   bool is_usable = false;       ///< The lane has heard that it is established.
   bool awaits_opening = false;  ///< iWARP: the caller's empty frame, which says that we may send.
+  bool may_be_unheard = false;  ///< siw: the peer's device may have overlooked our opening.
   bool awaits_resume = false;   ///< The peer's.
   bool is_marked = false;       ///< The drain marker has been posted.
   bool vouches = false;         ///< Its next failure shows that all before it succeeded.

@@ -79,6 +79,7 @@ void Lane::park() {
 }
 
 void Lane::on_asked_to_park(Link& link) {
+  link.may_be_unheard = false;
   if (std::exchange(link.parking, Parking::kAnswering) != Parking::kNo || &link != link_)
     return wake();
   const auto lock = interface().lock_control();

@@ -57,6 +57,8 @@ void Lane::take_link(Link& link) {
   link.lane = this;
   link.taken_at = now();
   link.first_activity = activity();
+  link.may_be_unheard =
+      !link.awaits_opening && interface().domain().port().overlooks_early_requests();
   interface().add(link);
   const PeerTerms& terms = connector_.terms();
   terms_.largest_frame = std::min(terms.buffer_size, terms_.copy_size);

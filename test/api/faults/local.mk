@@ -33,6 +33,10 @@ test_api_faults_adapters_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 test_api_faults_malformed_SOURCES = test/api/faults/malformed.c \
   test/api/faults/stranger.c test/api/faults/stranger.h
 
+check_PROGRAMS += test/api/faults/slow_accept
+SIW_TESTS += test/api/faults/slow_accept
+test_api_faults_slow_accept_LDADD = $(API_SUPPORT)
+
 ALLOCATION_WATCH = test/api/faults/allocations.c test/api/faults/allocations.h
 test_api_faults_sweep_SOURCES = test/api/faults/sweep.c test/api/faults/scenarios.c \
   test/api/faults/scenarios.h $(ALLOCATION_WATCH)
