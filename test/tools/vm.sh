@@ -28,9 +28,16 @@ check "weft-run finds siw and its address, and softnic's iWARP tests pass there"
   env WEFT_VM_DEVICE=siw "$vm" --timeout 300 env -u WEFT_ADDRESS "$WEFT_BUILD/util/run/weft-run" \
   bash -c '[[ $WEFT_DEVICE == siw && $WEFT_ADDRESS == 192.0.2.1 ]] && exec "$1"' \
   - "$WEFT_BUILD/test/softnic/iwarp"
+# siw now and then overlooks a connection's first message, and rping then waits for ever.
 check "two guests reach each other over iWARP" "$vm" --device siw --timeout 300 --pair bash -c '
-  [[ $WEFT_GUEST == 2 ]] || exec rping -s -C 10 -V -a "$WEFT_ADDRESS"
-  until rping -c -C 10 -V -a "$WEFT_PEER_ADDRESS"; do sleep 0.2; done'
+  until [[ -e $WEFT_SHARE/reached ]]; do
+    if ((WEFT_GUEST == 1)); then
+      timeout 10 rping -s -C 10 -V -a "$WEFT_ADDRESS"
+    else
+      timeout 10 rping -c -C 10 -V -a "$WEFT_PEER_ADDRESS" && touch "$WEFT_SHARE/reached"
+    fi
+    sleep 0.2
+  done'
 check "a failure in either guest is the result" \
   exits_with 3 "$vm" --timeout 300 --pair bash -c '((WEFT_GUEST == 1)) && sleep 600; exit 3'
 finish
