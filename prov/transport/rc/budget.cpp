@@ -29,6 +29,7 @@ Budget::Place::~Place() {
 }
 
 void Budget::Place::enter(Stage stage) {
+  if (stage_ == Stage::kDialing && stage == Stage::kLinked) budget_->last_success_ = now();
   --budget_->places_in(std::exchange(stage_, stage));
   ++budget_->places_in(stage);
   budget_->admit_waiters();
@@ -39,6 +40,10 @@ Budget::Place Budget::take_for_dialing(Connector& connector) {
   line_.push_back(connector);
   admit_waiters();
   return {};
+}
+
+bool Budget::is_line_stuck(Milliseconds time) const {
+  return !line_.empty() && now() - last_success_ >= time;
 }
 
 bool Budget::admits_caller() {

@@ -50,7 +50,8 @@ class Budget : Immovable {
   /// It doesn't look at the limit.
   Place take() { return {*this, Place::Stage::kLinked}; }
 
-  bool has_waiters() const { return !line_.empty(); }
+  /// Whether connectors wait for a place, and no connect has succeeded for that long.
+  bool is_line_stuck(Milliseconds time) const;
   /// How many more links should be parked.
   uint32_t shortfall();
 
@@ -67,6 +68,7 @@ class Budget : Immovable {
   uint32_t limit_;
   uint32_t counts_[3] = {};
   Milliseconds callers_until_ = 0;
+  Milliseconds last_success_ = 0;
   bool owes_caller_ = false;
   List<Connector, InLine> line_;
 };

@@ -17,10 +17,11 @@ constexpr Milliseconds kFirstPause = 2;
 constexpr Milliseconds kLongestPause = 250;
 /// After losing a tie-break: the winner's request is on its way, and ends the pause.
 constexpr Milliseconds kCrossedPause = 50;
-/// An attempt that has had no answer for this long makes way for those that wait. It doubles, so
-/// that a peer which is only overrun gets its chance.
-constexpr Milliseconds kFirstTurn = 1000;
-constexpr uint8_t kMostDoublings = 3;
+/// An attempt that has had no answer for this long makes way for those that wait, unless others
+/// still succeed: where hosts are only overrun, starting again would add to their load. It doubles,
+/// so that even the slowest peer gets its chance.
+constexpr Milliseconds kFirstTurn = 2000;
+constexpr uint8_t kMostDoublings = 2;
 constexpr uint8_t kMostStillborn = 4;
 
 /// From half of it to all of it, so that ranks which failed together don't retry together.
@@ -219,9 +220,9 @@ void Connector::on_timer() {
   if (state_ == State::kInLine || (state_ == State::kPausing && now() < deadline_))
     return attempt();
   // After two turns without an answer, the path that was kept for the peer may be at fault.
-  const bool had_path = attempts_ > 2 && factory_.listener().paths().forget(key_.peer);
+  const bool had_path = attempts_ >= 2 && factory_.listener().paths().forget(key_.peer);
   if (state_ == State::kDialing && now() < deadline_) {
-    const bool makes_way = !is_exempt() && budget().has_waiters();
+    const bool makes_way = !is_exempt() && budget().is_line_stuck(kFirstTurn);
     return makes_way || (had_path && !is_introducing_) ? on_attempt_failed(last_error_, true)
                                                        : time_attempt();
   }

@@ -223,6 +223,22 @@ PROFILE_TEST("mlx5", connects_under_way_are_capped_and_a_path_is_resolved_once_f
   assert_int_equal(device_counters().route_lookups, 1);
 }
 
+// Each handshake has three events, and often outlasts an attempt's first turn.
+PROFILE_TEST("mlx5", slow_connects_are_not_begun_again_while_they_succeed) {
+  enum { kPeers = 192, kMostDials = 32 };
+  set_variable("FI_WEFT_RECEIVE_QUEUE", "8");
+  set_variable("FI_WEFT_BUFFER_SIZE", "4k");
+  assert_ok(allow_many_descriptors());
+  struct node** nodes = open_crowd(kPeers + 1);
+  pass_message_to(nodes[0], 1, nodes[1], kInlineSize);
+  set_fault("cm_delay", "700000");
+  // The first attempts have no success before them, and may all make way.
+  set_fault("fail", "rdma_resolve_addr:%d", kPeers + 2 * kMostDials);
+  for (size_t i = 2; i <= kPeers; ++i) post_send(nodes[0], i, i, kInlineSize);
+  expect_completions(nodes[0]->tx_cq, kPeers - 1);
+  assert_int_equal(device_counters().faults, 0);
+}
+
 TEST(peers_that_never_answer_do_not_use_up_the_connects) {
   enum { kSilent = 40 };
   set_variable("FI_WEFT_RECEIVE_QUEUE", "8");
