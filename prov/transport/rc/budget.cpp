@@ -17,7 +17,8 @@ constexpr Milliseconds kCallerReturn = 500;
 
 using Stage = Budget::Place::Stage;
 
-Budget::Place::Place(Budget& budget, Stage stage) : budget_(&budget), stage_(stage) {
+Budget::Place::Place(Budget& budget, Stage stage)
+    : budget_(&budget), stage_(stage), taken_at_(static_cast<uint32_t>(now())) {
   ++budget.places_in(stage);
 }
 
@@ -28,8 +29,11 @@ Budget::Place::~Place() {
   budget_->admit_waiters();
 }
 
+Milliseconds Budget::Place::age() const { return static_cast<uint32_t>(now()) - taken_at_; }
+
 void Budget::Place::enter(Stage stage) {
-  if (stage_ == Stage::kDialing && stage == Stage::kLinked) budget_->last_success_ = now();
+  if (stage_ == Stage::kDialing && stage == Stage::kLinked)
+    budget_->usual_connect_ += (age() - budget_->usual_connect_) / 4;
   --budget_->places_in(std::exchange(stage_, stage));
   ++budget_->places_in(stage);
   budget_->admit_waiters();
@@ -42,8 +46,8 @@ Budget::Place Budget::take_for_dialing(Connector& connector) {
   return {};
 }
 
-bool Budget::is_line_stuck(Milliseconds time) const {
-  return !line_.empty() && now() - last_success_ >= time;
+bool Budget::is_held_up_by(const Place& dial) const {
+  return !line_.empty() && dial.age() >= 4 * usual_connect_;
 }
 
 bool Budget::admits_caller() {

@@ -22,10 +22,13 @@ class Budget : Immovable {
 
     Place() = default;
     Place(Place&& other) noexcept
-        : budget_(std::exchange(other.budget_, nullptr)), stage_(other.stage_) {}
+        : budget_(std::exchange(other.budget_, nullptr)),
+          stage_(other.stage_),
+          taken_at_(other.taken_at_) {}
     Place& operator=(Place other) noexcept {
       std::swap(budget_, other.budget_);
       std::swap(stage_, other.stage_);
+      std::swap(taken_at_, other.taken_at_);
       return *this;
     }
     ~Place();
@@ -36,9 +39,11 @@ class Budget : Immovable {
    private:
     friend class Budget;
     Place(Budget& budget, Stage stage);
+    Milliseconds age() const;
 
     Budget* budget_ = nullptr;
     Stage stage_ = Stage::kLinked;
+    uint32_t taken_at_ = 0;  ///< The clock's low bits.
   };
 
   Budget(Interface& interface, uint32_t limit) : interface_(interface), limit_(limit) {}
@@ -50,8 +55,8 @@ class Budget : Immovable {
   /// It doesn't look at the limit.
   Place take() { return {*this, Place::Stage::kLinked}; }
 
-  /// Whether connectors wait for a place, and no connect has succeeded for that long.
-  bool is_line_stuck(Milliseconds time) const;
+  /// Whether connectors wait for a place, and this dial has taken far longer than is usual.
+  bool is_held_up_by(const Place& dial) const;
   /// How many more links should be parked.
   uint32_t shortfall();
 
@@ -68,7 +73,7 @@ class Budget : Immovable {
   uint32_t limit_;
   uint32_t counts_[3] = {};
   Milliseconds callers_until_ = 0;
-  Milliseconds last_success_ = 0;
+  Milliseconds usual_connect_ = 0;  ///< A moving average of the dials that succeeded.
   bool owes_caller_ = false;
   List<Connector, InLine> line_;
 };

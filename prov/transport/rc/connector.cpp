@@ -18,7 +18,7 @@ constexpr Milliseconds kLongestPause = 250;
 /// After losing a tie-break: the winner's request is on its way, and ends the pause.
 constexpr Milliseconds kCrossedPause = 50;
 /// An attempt that has had no answer for this long makes way for those that wait, unless others
-/// still succeed: where hosts are only overrun, starting again would add to their load. It doubles,
+/// are as slow: where hosts are only overrun, starting again would add to their load. It doubles,
 /// so that even the slowest peer gets its chance.
 constexpr Milliseconds kFirstTurn = 2000;
 constexpr uint8_t kMostDoublings = 2;
@@ -108,7 +108,7 @@ void Connector::time_attempt() {
   // One that has waited in line past the deadline still gets a turn.
   const Milliseconds left = deadline_ - now();
   const Milliseconds turn = jittered(kFirstTurn << (attempts_ - 1));
-  enter(State::kDialing, std::min(turn, left > 0 ? left : std::min(peer_timeout(), kFirstTurn)));
+  enter(State::kDialing, std::min(turn, left > 0 ? left : peer_timeout()));
 }
 
 void Connector::cancel_attempt() {
@@ -222,7 +222,7 @@ void Connector::on_timer() {
   // After two turns without an answer, the path that was kept for the peer may be at fault.
   const bool had_path = attempts_ >= 2 && factory_.listener().paths().forget(key_.peer);
   if (state_ == State::kDialing && now() < deadline_) {
-    const bool makes_way = !is_exempt() && budget().is_line_stuck(kFirstTurn);
+    const bool makes_way = !is_exempt() && budget().is_held_up_by(attempt_->place);
     return makes_way || (had_path && !is_introducing_) ? on_attempt_failed(last_error_, true)
                                                        : time_attempt();
   }

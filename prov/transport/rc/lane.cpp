@@ -11,6 +11,13 @@ namespace weft::rc {
 using Kind = Packet::Kind;
 using wire::Type;
 
+namespace {
+
+/// A link that stays unheard for this long is made again, before its probes use up the slots.
+constexpr uint8_t kUnheardTicks = 16;
+
+}  // namespace
+
 Lane::Lane(LaneFactory& factory, const PeerKey& key)
     : transport::Lane(factory.interface(), key.peer, key.peer_context,
                       key.peer_role == Role::kSelfCaller),
@@ -163,8 +170,8 @@ bool Lane::catch_up() {
   return state_ == State::kReady && replay_.empty() && is_trial_over();
 }
 
-/// Whether the peer's device is known to read the link. Until then only probes are posted, one a
-/// tick, since each makes it look again and a queue full of the user's requests would admit none.
+/// Whether the peer's device is known to read the link. Until then it is probed at each tick, which
+/// makes it look again. The user's requests wait, since they could leave no room for a probe.
 bool Lane::is_heard() {
   if (link_->is_proven) link_->may_be_unheard = false;
   if (!link_->may_be_unheard) return true;
@@ -181,7 +188,7 @@ void Lane::post_due() {
 }
 
 void Lane::post_probe() {
-  if (posted_ == 0 || until_signal_ != signal_period_ || (link_ && link_->may_be_unheard)) {
+  if (posted_ == 0 || until_signal_ != signal_period_ || (link_ && link_->is_unheard())) {
     // A probe gives slots back, so it may go beyond the lane's share of them.
     if (pool_.chain_is_full()) ring();
     if (queue_pair_ == nullptr || posted_ >= depth_ + (is_iwarp() ? 1 : 0)) return;
@@ -555,7 +562,8 @@ bool Lane::tick() {
     wake();
     return true;
   }
-  if (queue_pair_ != nullptr && link_->may_be_unheard) make_due(kProbe);
+  if (queue_pair_ != nullptr && link_->is_unheard())
+    link_->ticks < kUnheardTicks ? make_due(kProbe) : break_link(*link_);
   if (credit_ == Credit::kOverdue && !is_iwarp()) {
     credit_ = Credit::kOverdrawn;
     wake();

@@ -34,6 +34,7 @@ struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
   Link(Domain& domain, Connection::Owner& connector, Budget::Place its_place, Windows& windows)
       : place(std::move(its_place)), window(windows, *this), connection(domain, connector) {}
   ibv_qp* queue_pair() const { return connection.id().queue_pair(); }
+  bool is_unheard() const { return may_be_unheard && !is_proven; }
 
   // The worker's.
   uint32_t number = 0;  ///< The queue pair's.

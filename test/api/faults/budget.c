@@ -232,11 +232,41 @@ PROFILE_TEST("mlx5", slow_connects_are_not_begun_again_while_they_succeed) {
   struct node** nodes = open_crowd(kPeers + 1);
   pass_message_to(nodes[0], 1, nodes[1], kInlineSize);
   set_fault("cm_delay", "700000");
-  // The first attempts have no success before them, and may all make way.
+  // The first attempts have no slow success before them, and may all make way.
   set_fault("fail", "rdma_resolve_addr:%d", kPeers + 2 * kMostDials);
   for (size_t i = 2; i <= kPeers; ++i) post_send(nodes[0], i, i, kInlineSize);
   expect_completions(nodes[0]->tx_cq, kPeers - 1);
   assert_int_equal(device_counters().faults, 0);
+}
+
+enum { kStoppedPeers = 96 };
+
+static void open_peers_to_stop(struct process* parent) {
+  struct node** nodes = open_crowd(kStoppedPeers);
+  for (size_t i = 0; i < kStoppedPeers; ++i) {
+    const struct name name = name_of(nodes[i]);
+    tell(parent, name);
+  }
+  serve_forever();
+}
+
+PROFILE_TEST("mlx5", quick_connects_do_not_shield_the_peers_that_never_answer) {
+  set_variable("FI_WEFT_RECEIVE_QUEUE", "8");
+  set_variable("FI_WEFT_PEER_TIMEOUT", "1h");
+  set_fault("cm_timeout", "3600000000");
+  assert_ok(allow_many_descriptors());
+  struct node** nodes = open_crowd(kStoppedPeers + 1);
+  struct process* stopped = start_child(open_peers_to_stop);
+  struct name names[kStoppedPeers];
+  for (size_t i = 0; i < kStoppedPeers; ++i) hear(stopped, names[i]);
+  stop_child(stopped);
+  for (size_t i = 0; i < kStoppedPeers; ++i) {
+    post_send(nodes[0], insert_name(nodes[0], &names[i]), i, kInlineSize);
+    post_send(nodes[0], i + 1, i, kInlineSize);
+  }
+  expect_received(
+      post_receive(nodes[kStoppedPeers], FI_ADDR_UNSPEC, kStoppedPeers - 1, kInlineSize));
+  kill_child(stopped);
 }
 
 TEST(peers_that_never_answer_do_not_use_up_the_connects) {

@@ -39,6 +39,20 @@ TEST(a_first_send_arrives) {
   join_child(peer);
 }
 
+// The three probes that fit all leave within the gap, so only another link can help.
+TEST(a_link_that_stays_unheard_is_made_again) {
+  set_variable("FI_WEFT_SEND_QUEUE", "2");
+  struct process* peer = start_slow_peer(receive_one);
+  set_gap("2000");
+  struct node* node = open_and_meet(peer);
+  const struct message* message = post_send(node, node->peer, kTag, kSize);
+  drive_for(1500);
+  set_gap("0");
+  expect_sent(message);
+  synchronize(peer);
+  join_child(peer);
+}
+
 TEST(a_first_inject_arrives_without_an_idle_probe) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "3600");
   struct process* peer = start_slow_peer(receive_one);
