@@ -73,7 +73,9 @@ class Budget : Immovable {
   uint32_t limit_;
   uint32_t counts_[3] = {};
   Milliseconds callers_until_ = 0;
-  Milliseconds usual_connect_ = 0;  ///< A moving average of the dials that succeeded.
+  /// A moving average of the dials that succeeded. It starts high, since in a job's first seconds
+  /// all of them may be slow, and none that is cut short would tell us so.
+  Milliseconds usual_connect_ = 750;
   bool owes_caller_ = false;
   List<Connector, InLine> line_;
 };

@@ -223,19 +223,18 @@ PROFILE_TEST("mlx5", connects_under_way_are_capped_and_a_path_is_resolved_once_f
   assert_int_equal(device_counters().route_lookups, 1);
 }
 
-// Each handshake has three events, and often outlasts an attempt's first turn.
+// Each handshake has several events, and most outlast an attempt's first turn.
 PROFILE_TEST("mlx5", slow_connects_are_not_begun_again_while_they_succeed) {
   enum { kPeers = 192, kMostDials = 32 };
   set_variable("FI_WEFT_RECEIVE_QUEUE", "8");
   set_variable("FI_WEFT_BUFFER_SIZE", "4k");
   assert_ok(allow_many_descriptors());
   struct node** nodes = open_crowd(kPeers + 1);
-  pass_message_to(nodes[0], 1, nodes[1], kInlineSize);
   set_fault("cm_delay", "700000");
-  // The first attempts have no slow success before them, and may all make way.
+  // A stall of this process may cost a round or two of attempts, but no more.
   set_fault("fail", "rdma_resolve_addr:%d", kPeers + 2 * kMostDials);
-  for (size_t i = 2; i <= kPeers; ++i) post_send(nodes[0], i, i, kInlineSize);
-  expect_completions(nodes[0]->tx_cq, kPeers - 1);
+  for (size_t i = 1; i <= kPeers; ++i) post_send(nodes[0], i, i, kInlineSize);
+  expect_completions(nodes[0]->tx_cq, kPeers);
   assert_int_equal(device_counters().faults, 0);
 }
 
