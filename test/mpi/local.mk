@@ -11,8 +11,9 @@ EXTRA_DIST += examples/mpi_ring.c test/mpi/build test/mpi/collective.c test/mpi/
 .PHONY: system-clients conda-clients clean-mpi
 system-clients:
 	@$(srcdir)/test/mpi/build system || test $$? = 77
+# Some tests run without a network, so all that they need is installed beforehand.
 conda-clients:
-	@for name in libfabric impi; do $(srcdir)/test/conda $$name >/dev/null || test $$? = 77 || exit; done
+	@for name in libfabric impi ucx; do $(srcdir)/test/conda $$name >/dev/null || test $$? = 77 || exit; done
 	@for name in openmpi mpich; do $(srcdir)/test/mpi/build $$name || test $$? = 77 || exit; done
 clean-mpi:
 	rm -rf test/mpi/system test/mpi/openmpi test/mpi/mpich
