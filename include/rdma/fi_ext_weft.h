@@ -161,6 +161,11 @@ struct fi_weft_statistics {
   uint64_t sessions; /* open now */
   uint64_t reconnects;
   uint64_t replays; /* work requests posted again after a link failed */
+  /* The part of the above that went through shared memory. The rest went through the device. */
+  uint64_t shm_sessions;
+  struct fi_weft_traffic shm_sent;
+  struct fi_weft_traffic shm_one_sided;   /* atomics, and RMA that traveled as messages */
+  struct fi_weft_traffic shm_single_copy; /* received straight from the sender's memory */
 };
 
 #endif

@@ -20,6 +20,10 @@ int poll_timeout(Milliseconds timeout) {
   return timeout > INT_MAX ? -1 : static_cast<int>(std::max<Milliseconds>(timeout, 0));
 }
 
+epoll_event interest_in(Poller::Event event, uint64_t label) {
+  return {.events = event == Poller::Event::kHungUp ? EPOLLRDHUP : EPOLLIN, .data = {.u64 = label}};
+}
+
 }  // namespace
 
 Descriptor::~Descriptor() {
@@ -83,10 +87,23 @@ Result<Poller> Poller::open() {
   return poller;
 }
 
-Result<> Poller::add(int descriptor) const {
-  epoll_event event = {.events = EPOLLIN};
+Result<> Poller::add(int descriptor, Event event, uint64_t label) const {
+  epoll_event interest = interest_in(event, label);
   return check_errno(FI_WEFT_E_SYSTEM,
-                     epoll_ctl(descriptor_.get(), EPOLL_CTL_ADD, descriptor, &event));
+                     epoll_ctl(descriptor_.get(), EPOLL_CTL_ADD, descriptor, &interest));
+}
+
+void Poller::change(int descriptor, Event event, uint64_t label) const {
+  epoll_event interest = interest_in(event, label);
+  epoll_ctl(descriptor_.get(), EPOLL_CTL_MOD, descriptor, &interest);
+}
+
+std::span<uint64_t> Poller::take(std::span<uint64_t> labels) const {
+  epoll_event events[kMostReady];
+  const int most = static_cast<int>(std::min(labels.size(), kMostReady));
+  const int count = std::max(epoll_wait(descriptor_.get(), events, most, 0), 0);
+  for (int i = 0; i < count; ++i) labels[i] = events[i].data.u64;
+  return labels.first(count);
 }
 
 void Poller::remove(int descriptor) const {

@@ -61,8 +61,15 @@ class Alarm {
 /// Readable while any descriptor added to it is.
 class Poller {
  public:
+  enum class Event : uint8_t { kReadable, kHungUp };
+  static constexpr size_t kMostReady = 64;
+
   static Result<Poller> open();
-  Result<> add(int descriptor) const;
+  Result<> add(int descriptor, Event event = Event::kReadable, uint64_t label = 0) const;
+  /// Unlike add(), it needs no memory.
+  void change(int descriptor, Event event, uint64_t label) const;
+  /// The labels of those that are ready now, in as much of `labels` as they need.
+  std::span<uint64_t> take(std::span<uint64_t> labels) const;
   void remove(int descriptor) const;
   /// False if the time ran out, or a signal handler ran, first.
   bool wait(Milliseconds timeout) const;

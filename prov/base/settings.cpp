@@ -110,9 +110,10 @@ bool read_eager_limit(string_view text, Settings& settings) {
          read_number<&Settings::eager_limit, kSizeUnits, kKi, 16 * kMi>(text, settings);
 }
 
-bool read_statistics(string_view text, Settings& settings) {
+template <bool Settings::* kField>
+bool read_switch(string_view text, Settings& settings) {
   const std::optional<bool> is_on = switch_position(text);
-  settings.statistics = is_on.value_or(false);
+  if (is_on) settings.*kField = *is_on;
   return is_on.has_value();
 }
 
@@ -181,8 +182,10 @@ constexpr Definition kDefinitions[] = {
     {"CACHE_SIZE", "The memory that a domain's registration cache keeps pinned",
      "a size up to 1T, such as 256M, or 0 for no cache", "1G",
      read_number<&Settings::cache_size, kSizeUnits, 0, kTi>},
+    {"SHM", "Whether RDM endpoints on one host talk through shared memory",
+     "on, yes, true or 1, or off, no, false or 0", "on", read_switch<&Settings::shares_memory>},
     {"STATS", "Log each engine endpoint's statistics, at level info, when it closes",
-     "on, yes, true or 1, or off, no, false or 0", "off", read_statistics},
+     "on, yes, true or 1, or off, no, false or 0", "off", read_switch<&Settings::statistics>},
 };
 
 bool is_unknown_setting(string_view name) {

@@ -57,6 +57,8 @@ struct Settings {
   Choice relaxed_ordering = Choice::kAuto;
   /// CACHE_SIZE: bytes that a domain's registration caches keep pinned. 0 turns them off.
   size_t cache_size = size_t{1} << 30;
+  /// SHM: whether RDM endpoints on one host share memory.
+  bool shares_memory = true;
   /// STATS: log each endpoint's statistics when it closes.
   bool statistics = false;
 };

@@ -40,7 +40,7 @@ class Path final : public DataPath,
 
   void progress() noexcept override;
   bool arm() noexcept override;
-  std::array<int, 2> descriptors() const override { return site_.events.descriptors(); }
+  Descriptors descriptors() const override { return site_.events.descriptors(); }
 
   /// Returns the fi_addr_t that names the group in sends with FI_MULTICAST.
   Result<fi_addr_t> join(const Address& group, uint64_t directions, ::fid& source);

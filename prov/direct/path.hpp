@@ -44,7 +44,7 @@ class Path final : public Driver, public DataPath, public ExitHook, Immovable {
 
   void progress() noexcept override;
   bool arm() noexcept override;
-  std::array<int, 2> descriptors() const override { return events_.descriptors(); }
+  Descriptors descriptors() const override { return events_.descriptors(); }
 
   /// Delivers the injects, disconnects, and cancels all else. It may sleep with `guard` released.
   void shut_down(Domain::Guard& guard) { drain(guard, kForever); }

@@ -56,7 +56,7 @@ class ConnectedEndpoint final : public SingleEndpoint, rc::ConnectionObserver {
     if (accepted_at_)
       return refuse(FI_EOPBADSTATE, "an endpoint for a request accepts, and doesn't connect");
     WEFT_TRY(context_->check_unconnected());
-    context_->lanes().introduce(address, what_fits(data));
+    context_->rc_lanes().introduce(address, what_fits(data));
     peer_ = address;
     return {};
   }
@@ -65,8 +65,8 @@ class ConnectedEndpoint final : public SingleEndpoint, rc::ConnectionObserver {
     if (!heritage_.id) return refuse(FI_EOPBADSTATE, "the endpoint has no request to accept");
     const rc::Hello hello = WEFT_TRY(rc::parse_hello(heritage_.private_data));
     WEFT_TRY(context_->check_unconnected());
-    return context_->lanes().accept(std::move(heritage_.id), heritage_.parameters, hello,
-                                    what_fits(data));
+    return context_->rc_lanes().accept(std::move(heritage_.id), heritage_.parameters, hello,
+                                       what_fits(data));
   }
 
   Result<> shutdown(Domain::Guard& guard) override {

@@ -247,6 +247,12 @@ Result<> Endpoint::cancel_operation(void* context) {
 void Endpoint::finish(Domain::Guard& /*guard*/) {}
 
 Result<> Endpoint::get_option(int name, void* value, size_t* length) const {
+  if (name == kOptSharedMemoryPermitted) {
+    if (std::exchange(*length, sizeof(bool)) < sizeof(bool))
+      return refuse(FI_ETOOSMALL, "FI_OPT_SHARED_MEMORY_PERMITTED is a bool");
+    *static_cast<bool*>(value) = permits_shared_memory_;
+    return {};
+  }
   size_t answer = 0;
   if (name == FI_OPT_TX_SIZE) {
     answer = info_->tx_attr->size;
@@ -276,8 +282,10 @@ Result<size_t> take_size(const void* value, size_t length) {
 }
 
 Result<> Endpoint::set_option(int name, const void* value, size_t length) {
-  if (name == kOptSharedMemoryPermitted) {  // weft uses none, permitted or not.
+  if (name == kOptSharedMemoryPermitted) {
     if (length != sizeof(bool)) return invalid("FI_OPT_SHARED_MEMORY_PERMITTED is a bool");
+    permits_shared_memory_ = *static_cast<const unsigned char*>(value) != 0;
+    if (!permits_shared_memory_) forbid_shared_memory();
     return {};
   }
   if (!is_size_option(name)) return unknown_option();

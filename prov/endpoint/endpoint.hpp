@@ -114,6 +114,10 @@ class alignas(kCacheLine) Endpoint : public EndpointHandle, public Object {
   /// What to bind for fi_setname. Peers must be able to use it, so it is never a wildcard either.
   Result<Address> name_for(const Address& given) const;
   uint32_t traffic_class() const;
+  /// FI_OPT_SHARED_MEMORY_PERMITTED.
+  bool permits_shared_memory() const { return permits_shared_memory_; }
+  /// That option has been turned off, perhaps after the endpoint was enabled.
+  virtual void forbid_shared_memory() {}
 
   Bindings bindings_;
 
@@ -127,6 +131,7 @@ class alignas(kCacheLine) Endpoint : public EndpointHandle, public Object {
   OwnedInfo info_;
   uint64_t capabilities_ = 0;
   PathKind path_kind_ = PathKind::kGeneral;
+  bool permits_shared_memory_ = true;
   uint64_t transmit_forced_ = 0;
   uint64_t receive_forced_ = 0;
   std::array<size_t, 8> size_options_ = {};  // FI_OPT_MAX_MSG_SIZE and those after it, once set.

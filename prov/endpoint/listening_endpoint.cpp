@@ -10,16 +10,17 @@
 namespace weft {
 namespace {
 
-RcWorker::Shape shape_of(const fi_info& info, bool shared) {
+EngineWorker::Shape shape_of(const Domain& domain, const fi_info& info, bool shared) {
   const bool connected = info.ep_attr->type == FI_EP_MSG;
   return {.is_directed = !connected && (info.caps & FI_DIRECTED_RECV) != 0,
-          .has_single_peer = connected && !shared};
+          .has_single_peer = connected && !shared,
+          .shares_memory = !connected && domain.settings().shares_memory};
 }
 
 }  // namespace
 
 Result<std::shared_ptr<DataPath>> open_shared_engine(Domain& domain, const fi_info& info) {
-  return WEFT_TRY(RcWorker::open(domain, shape_of(info, true)));
+  return WEFT_TRY(EngineWorker::open(domain, shape_of(domain, info, true)));
 }
 
 // ---- ListeningEndpoint
@@ -42,14 +43,18 @@ Result<> ListeningEndpoint::set_name(const Address& address) {
   return listener_.bind(own);
 }
 
-Result<std::unique_ptr<RcContext>> ListeningEndpoint::open_rc_context(
-    std::shared_ptr<RcWorker> shared, uint8_t index, rc::ConnectionObserver* observer) {
+Result<std::unique_ptr<EngineContext>> ListeningEndpoint::open_engine_context(
+    std::shared_ptr<EngineWorker> shared, uint8_t index, rc::ConnectionObserver* observer) {
   WEFT_TRY(ListeningEndpoint::name());
-  if (shared == nullptr) shared = WEFT_TRY(RcWorker::open(domain(), shape_of(info(), false)));
+  if (shared == nullptr) {
+    EngineWorker::Shape shape = shape_of(domain(), info(), false);
+    shape.shares_memory &= permits_shared_memory();
+    shared = WEFT_TRY(EngineWorker::open(domain(), shape));
+  }
   const uint64_t wanted = capabilities();
-  auto rc_context = std::make_unique<RcContext>(
+  auto engine_context = std::make_unique<EngineContext>(
       shared, listener_,
-      RcContext::Plan{
+      EngineContext::Plan{
           .capabilities = wanted,
           .addresses = observer == nullptr ? bindings_.addresses.get() : nullptr,
           .events = bindings_.events.get(),
@@ -64,50 +69,53 @@ Result<std::unique_ptr<RcContext>> ListeningEndpoint::open_rc_context(
           .ordered_writes = (info().tx_attr->msg_order & (FI_ORDER_WAW | FI_ORDER_RMA_WAW)) != 0,
           .observer = observer,
       });
-  rc_context->start();
+  engine_context->start();
+  // First, so that a peer which finds us through the device would have found this too.
+  if (observer == nullptr && permits_shared_memory()) engine_context->shm_lanes().listen();
   WEFT_TRY(listener_.listen());
-  return rc_context;
+  return engine_context;
 }
 
 // ---- ContextOptions
 
-Result<> ContextOptions::get(const RcContext* rc_context, int name, void* value,
+Result<> ContextOptions::get(const EngineContext* engine_context, int name, void* value,
                              size_t* length) const {
   if (name == FI_OPT_MIN_MULTI_RECV) {
-    const size_t minimum = rc_context != nullptr
-                               ? rc_context->worker().receives().multi_receive_minimum()
+    const size_t minimum = engine_context != nullptr
+                               ? engine_context->worker().receives().multi_receive_minimum()
                                : multi_receive_minimum_.value_or(protocol::kMultiReceiveMinimum);
     return give_size(minimum, value, length);
   }
   const fi_weft_statistics statistics =
-      rc_context != nullptr ? rc_context->read_statistics() : fi_weft_statistics{};
+      engine_context != nullptr ? engine_context->read_statistics() : fi_weft_statistics{};
   *length = std::min(*length, sizeof statistics);
   std::memcpy(value, &statistics, *length);
   return {};
 }
 
-Result<> ContextOptions::set(RcContext* rc_context, int name, const void* value, size_t length) {
+Result<> ContextOptions::set(EngineContext* engine_context, int name, const void* value,
+                             size_t length) {
   if (name != FI_OPT_MIN_MULTI_RECV)
     return refuse(FI_ENOPROTOOPT, "the statistics can only be read");
   multi_receive_minimum_ = WEFT_TRY(take_size(value, length));
-  if (rc_context != nullptr) apply(*rc_context);
+  if (engine_context != nullptr) apply(*engine_context);
   return {};
 }
 
-void ContextOptions::apply(RcContext& rc_context) const {
+void ContextOptions::apply(EngineContext& engine_context) const {
   if (multi_receive_minimum_)
-    rc_context.worker().receives().multi_receive_minimum() = *multi_receive_minimum_;
+    engine_context.worker().receives().multi_receive_minimum() = *multi_receive_minimum_;
 }
 
 // ---- SingleEndpoint
 
 Result<Endpoint::Started> SingleEndpoint::start_context(rc::ConnectionObserver* observer) {
   WEFT_TRY(shared_.check(info()));
-  auto rc_context = WEFT_TRY(
-      open_rc_context(std::static_pointer_cast<RcWorker>(shared_.receive_path()), 0, observer));
-  WEFT_TRY(rc_context->attach(bindings_, protocol::kBothSides));
-  options_.apply(*rc_context);
-  context_ = std::move(rc_context);
+  auto engine_context = WEFT_TRY(open_engine_context(
+      std::static_pointer_cast<EngineWorker>(shared_.receive_path()), 0, observer));
+  WEFT_TRY(engine_context->attach(bindings_, protocol::kBothSides));
+  options_.apply(*engine_context);
+  context_ = std::move(engine_context);
   return Started{context_.get(), PathKind::kEngine};
 }
 
@@ -117,6 +125,10 @@ void SingleEndpoint::finish(Domain::Guard& guard) {
   context_->close(guard);
   log_statistics(*context_);
   context_.reset();
+}
+
+void SingleEndpoint::forbid_shared_memory() {
+  if (context_ != nullptr) context_->shm_lanes().stop();
 }
 
 Result<> SingleEndpoint::get_option(int name, void* value, size_t* length) const {
@@ -129,22 +141,24 @@ Result<> SingleEndpoint::set_option(int name, const void* value, size_t length) 
   return Endpoint::set_option(name, value, length);
 }
 
-void log_statistics(const RcContext& rc_context) {
-  if (!rc_context.worker().settings().statistics) return;
-  const fi_weft_statistics all = rc_context.read_statistics();
+void log_statistics(const EngineContext& engine_context) {
+  if (!engine_context.worker().settings().statistics) return;
+  const fi_weft_statistics all = engine_context.read_statistics();
   const auto text = [](const fi_weft_traffic& traffic) {
     return Text::format("%" PRIu64 "/%" PRIu64, traffic.messages, traffic.bytes);
   };
   WEFT_INFO("%s statistics: sent=%" PRIu64
             " inline=%s buffered=%s rendezvous=%s written=%s read=%s atomic=%s"
             " unmatched_peak=%s cache_hits=%" PRIu64 " cache_misses=%" PRIu64 " reconnects=%" PRIu64
-            " replays=%" PRIu64,
-            rc_context.address().text().c_str(),
+            " replays=%" PRIu64 " shm_sent=%s shm_one_sided=%s shm_single_copy=%s",
+            engine_context.address().text().c_str(),
             all.sent_inline.messages + all.sent_buffered.messages + all.sent_rendezvous.messages,
             text(all.sent_inline).c_str(), text(all.sent_buffered).c_str(),
             text(all.sent_rendezvous).c_str(), text(all.written).c_str(), text(all.read).c_str(),
             text(all.atomic).c_str(), text({all.unmatched_peak, all.unmatched_bytes_peak}).c_str(),
-            all.cache_hits, all.cache_misses, all.reconnects, all.replays);
+            all.cache_hits, all.cache_misses, all.reconnects, all.replays,
+            text(all.shm_sent).c_str(), text(all.shm_one_sided).c_str(),
+            text(all.shm_single_copy).c_str());
 }
 
 }  // namespace weft

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "endpoint/rc_worker.hpp"
+#include "endpoint/engine.hpp"
 #include "endpoint/shared_context.hpp"
 
 namespace weft {
@@ -19,24 +19,24 @@ class ListeningEndpoint : public Endpoint {
                     void* context);
 
   /// Opens the context with this index, in a worker of its own if `shared` is null.
-  Result<std::unique_ptr<RcContext>> open_rc_context(std::shared_ptr<RcWorker> shared,
-                                                     uint8_t index,
-                                                     rc::ConnectionObserver* observer = nullptr);
+  Result<std::unique_ptr<EngineContext>> open_engine_context(
+      std::shared_ptr<EngineWorker> shared, uint8_t index,
+      rc::ConnectionObserver* observer = nullptr);
 
   rc::Listener listener_;
 };
 
-/// The options of an endpoint or a context. Until it is enabled it has no RcContext.
+/// The options of an endpoint or a context. Until it is enabled it has no EngineContext.
 class ContextOptions {
  public:
   static bool has(int name) {
     return name == FI_OPT_MIN_MULTI_RECV || name == FI_WEFT_OPT_STATISTICS;
   }
 
-  Result<> get(const RcContext* rc_context, int name, void* value, size_t* length) const;
-  Result<> set(RcContext* rc_context, int name, const void* value, size_t length);
-  /// Passes on what was set before there was an RcContext.
-  void apply(RcContext& rc_context) const;
+  Result<> get(const EngineContext* engine_context, int name, void* value, size_t* length) const;
+  Result<> set(EngineContext* engine_context, int name, const void* value, size_t length);
+  /// Passes on what was set before there was an EngineContext.
+  void apply(EngineContext& engine_context) const;
 
  private:
   std::optional<size_t> multi_receive_minimum_;
@@ -55,13 +55,14 @@ class SingleEndpoint : public ListeningEndpoint {
 
   Result<Started> start_context(rc::ConnectionObserver* observer);
   Result<> bind_shared(::fid& context) override { return shared_.bind(*this, context); }
+  void forbid_shared_memory() override;
 
   SharedContexts shared_;
   ContextOptions options_;
-  std::unique_ptr<RcContext> context_;
+  std::unique_ptr<EngineContext> context_;
 };
 
 /// If FI_WEFT_STATS asks for it.
-void log_statistics(const RcContext& rc_context);
+void log_statistics(const EngineContext& engine_context);
 
 }  // namespace weft

@@ -1,5 +1,5 @@
-// The scalable endpoint: one address, and an RcContext for each index, which the transmit and the
-// receive context of that index share.
+// The scalable endpoint: one address, and an EngineContext for each index, which the transmit and
+// the receive context of that index share.
 #include <algorithm>
 #include <cinttypes>
 #include <condition_variable>
@@ -25,9 +25,9 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
   struct Place {
     uint64_t open_sides = 0;
     uint64_t enabled_sides = 0;  ///< A side stays here until its close has ended.
-    bool is_closing = false;     ///< The last side is closing the RcContext, and may sleep.
-    GroupLock lock;              ///< Both sides share it, as they do the RcContext.
-    std::unique_ptr<RcContext> rc_context;
+    bool is_closing = false;     ///< The last side is closing the EngineContext, and may sleep.
+    GroupLock lock;              ///< Both sides share it, as they do the EngineContext.
+    std::unique_ptr<EngineContext> engine_context;
   };
 
   ScalableEndpoint(Domain& domain, const fi_info& info, void* context)
@@ -39,27 +39,29 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
 
   Place& place(uint8_t index) { return places_[index]; }
 
-  Result<RcContext*> rc_context(uint8_t index) {
+  Result<EngineContext*> engine_context(uint8_t index) {
     // A context may be enabled before its endpoint is.
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
     Place& place = places_[index];
     context_closed_.wait(domain().control_lock(), [&] { return !place.is_closing; });
-    if (place.rc_context == nullptr) place.rc_context = WEFT_TRY(open_rc_context(nullptr, index));
-    return place.rc_context.get();
+    if (place.engine_context == nullptr)
+      place.engine_context = WEFT_TRY(open_engine_context(nullptr, index));
+    return place.engine_context.get();
   }
 
-  /// Both sides may be closing at once, each asleep in turn. The last to end closes the RcContext.
+  /// Both sides may be closing at once, each asleep in turn. The last to end closes the
+  /// EngineContext.
   void close_side(Domain::Guard& guard, Place& place, uint64_t side) {
-    RcContext& rc_context = *place.rc_context;
-    if (side == FI_RECV) rc_context.worker().receives().remove_receives({});
-    if (place.enabled_sides != side) rc_context.close_side(guard, side);
+    EngineContext& engine_context = *place.engine_context;
+    if (side == FI_RECV) engine_context.worker().receives().remove_receives({});
+    if (place.enabled_sides != side) engine_context.close_side(guard, side);
     place.enabled_sides &= ~side;
     if (place.enabled_sides != 0) return;
 
     place.is_closing = true;
-    rc_context.close(guard);
-    log_statistics(rc_context);
-    place.rc_context.reset();
+    engine_context.close(guard);
+    log_statistics(engine_context);
+    place.engine_context.reset();
     place.is_closing = false;
     context_closed_.notify_all();
   }
@@ -70,6 +72,12 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
     WEFT_TRY(name());
     WEFT_TRY(listener_.listen());
     return Started{this};
+  }
+
+  void forbid_shared_memory() override {
+    for (const Place& place : places_) {
+      if (place.engine_context != nullptr) place.engine_context->shm_lanes().stop();
+    }
   }
 
   std::vector<Place> places_;
@@ -99,23 +107,28 @@ class Context final : public Endpoint {
 
   Result<> get_option(int name, void* value, size_t* length) const override {
     if (ContextOptions::has(name))
-      return options_.get(place_.rc_context.get(), name, value, length);
+      return options_.get(place_.engine_context.get(), name, value, length);
     return Endpoint::get_option(name, value, length);
   }
 
   Result<> set_option(int name, const void* value, size_t length) override {
     if (ContextOptions::has(name))
-      return options_.set(place_.rc_context.get(), name, value, length);
+      return options_.set(place_.engine_context.get(), name, value, length);
     return Endpoint::set_option(name, value, length);
   }
 
  private:
   Result<Started> start() override {
-    RcContext& rc_context = *WEFT_TRY(scalable_->rc_context(index_));
-    WEFT_TRY(rc_context.attach(bindings_, side_));
-    options_.apply(rc_context);
+    EngineContext& engine_context = *WEFT_TRY(scalable_->engine_context(index_));
+    WEFT_TRY(engine_context.attach(bindings_, side_));
+    options_.apply(engine_context);
+    if (!permits_shared_memory()) forbid_shared_memory();
     place_.enabled_sides |= side_;
-    return Started{&rc_context, PathKind::kEngine};
+    return Started{&engine_context, PathKind::kEngine};
+  }
+
+  void forbid_shared_memory() override {
+    if (place_.engine_context != nullptr) place_.engine_context->shm_lanes().stop();
   }
 
   Ref<ScalableEndpoint> scalable_;

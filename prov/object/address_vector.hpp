@@ -89,7 +89,7 @@ class AddressVector final : public fid_av, public Object, Driver {
   // A named AV is a driver, which passes other processes' changes on to the observers.
   void progress() noexcept override;
   bool arm() noexcept override;
-  std::array<int, 2> descriptors() const override { return {-1, -1}; }
+  Descriptors descriptors() const override { return kNoDescriptors; }
 
   AddressTable table_;
   unsigned context_bits_ = 0;

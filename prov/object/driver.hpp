@@ -10,6 +10,10 @@
 
 namespace weft {
 
+/// What a driver sleeps on. -1 marks one that isn't used.
+using Descriptors = std::array<int, 3>;
+inline constexpr Descriptors kNoDescriptors = {-1, -1, -1};
+
 /// A data path, as those who wait for it see it. Every call is made under its group's lock, or
 /// under the control lock.
 class Driver {
@@ -21,8 +25,8 @@ class Driver {
   /// earlier work raises no event. False if work remains, and so the caller must not sleep.
   virtual bool arm() noexcept = 0;
 
-  /// The same throughout. -1 marks one that isn't used.
-  virtual std::array<int, 2> descriptors() const = 0;
+  /// The same throughout.
+  virtual Descriptors descriptors() const = 0;
 
  protected:
   ~Driver() = default;
@@ -98,7 +102,7 @@ class DriverSet final : Driver, Immovable {
   };
 
   void progress() noexcept override;
-  std::array<int, 2> descriptors() const override { return {-1, -1}; }
+  Descriptors descriptors() const override { return kNoDescriptors; }
 
   Result<> add_here(Driver& driver, Turn turn) noexcept;
   void remove_here(Driver& driver) noexcept;

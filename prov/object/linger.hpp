@@ -30,7 +30,7 @@ bool linger(Domain& domain, Domain::Guard& guard, Driver& driver, Milliseconds l
       warn_after += kWarningPeriod;
     }
     domain.drivers().drive();
-    const std::array<int, 2> descriptors = driver.descriptors();
+    const Descriptors descriptors = driver.descriptors();
     guard.unlock();
     wait_until_readable(descriptors, is_idle ? kNap : 0);
     guard.lock();

@@ -81,7 +81,7 @@ class TriggerQueue final : Driver, Immovable {
   using List = std::list<std::unique_ptr<Trigger>>;
 
   bool arm() noexcept override;
-  std::array<int, 2> descriptors() const override { return {retry_.descriptor(), -1}; }
+  Descriptors descriptors() const override { return {retry_.descriptor(), -1, -1}; }
   Result<> activate();
   bool start_due() noexcept;
 

@@ -90,6 +90,7 @@ Result<size_t> operand_size(const wire::Frame& frame) {
 
   if (!request.try_start()) WEFT_TRY(issue(request));
   count(statistics_.atomic, transfer.length);
+  if (peer.lane().is_local()) count(statistics_.shm_one_sided, transfer.length);
   return {};
 }
 
@@ -133,8 +134,8 @@ void AtomicRequest::release_buffer() {
 
 // ---- The target
 
-[[gnu::flatten]] Result<> on_atomic(Peer& peer, wire::Bytes bytes) {
-  const wire::Frame frame = WEFT_TRY(wire::parse(bytes));
+[[gnu::flatten]] Result<> on_atomic(Peer& peer, const wire::Header& header, wire::Bytes rest) {
+  const wire::Frame frame = WEFT_TRY(wire::parse(header, rest));
   if (WEFT_TRY(operand_size(frame)) != frame.payload.size()) return fail(FI_WEFT_E_MALFORMED);
   const auto [family, type, operation, iov_count, reserved] = frame.atomic;
   const size_t length = frame.iov_length;

@@ -114,6 +114,7 @@ void SendRequest::give_up() {
   if (!is_awaiting) return;
 
   pins_.revoke();
+  if (local.has_keys) peer->lane().recall_loans();
   enter(Stage::kWithdrawing);
   peer->reply(*this);
   peer->stop_awaiting(*this);

@@ -143,7 +143,7 @@ void EndpointContext::on_ending(const Peer& peer) {
   unroute(peer);
   const Error error = peer.lane().ending();
   if (plan_.addresses == nullptr) disconnection_ = error;
-  if (peer.source() == kUnknownSource || closing_sides_ != 0) return;
+  if (peer.source() == kUnknownSource || closing_sides_ != 0 || peer.lane().is_echo()) return;
   try {
     gone_[peer.source()].refusal = peer.has_refused() ? error : Error();
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next attempt takes longer.
@@ -151,7 +151,8 @@ void EndpointContext::on_ending(const Peer& peer) {
 }
 
 void EndpointContext::on_ended(const Peer& peer) {
-  if (closing_sides_ != 0 || worker_->interface().failure()) return;
+  // The lane that the peer's messages come by tells of its fate.
+  if (closing_sides_ != 0 || worker_->interface().failure() || peer.lane().is_echo()) return;
   if (plan_.addresses == nullptr) {
     // Nothing more can come for the receives of a MSG endpoint that shares them with no other.
     if (worker_.use_count() == 1) worker_->receives().remove_receives(Error(FI_WEFT_E_CANCELED));

@@ -55,6 +55,7 @@ bool SendRequest::send_eagerly() {
     enter(Stage::kEager);
     fi_weft_statistics& statistics = peer->context().statistics();
     count(whole <= terms.inline_size ? statistics.sent_inline : statistics.sent_buffered, length);
+    if (peer->lane().is_local()) count(statistics.shm_sent, length);
   }
   while (offset < length) {
     const Iov::Entry rest = local.from(offset);

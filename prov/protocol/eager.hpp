@@ -9,13 +9,24 @@ namespace weft::protocol {
 
 // ---- Sending
 
-template <typename Lane, bool kIsShort>
+template <typename Lane, typename LocalLane, bool kIsShort>
 inline bool EndpointContext::try_send_over(const void* buffer, size_t length, fi_addr_t peer,
                                            uint64_t flags, uint64_t data, uint64_t tag,
                                            void* context) noexcept {
-  auto* lane = static_cast<Lane*>(known_lane(peer));
+  transport::Lane* lane = known_lane(peer);
   if ((flags & FI_MORE) != 0 || lane == nullptr) [[unlikely]]
     return false;
+  if (lane->is_local())
+    return try_send_on<kIsShort, true>(static_cast<LocalLane&>(*lane), buffer, length, flags, data,
+                                       tag, context);
+  return try_send_on<kIsShort, false>(static_cast<Lane&>(*lane), buffer, length, flags, data, tag,
+                                      context);
+}
+
+template <bool kIsShort, bool kIsLocal>
+inline bool EndpointContext::try_send_on(auto& lane, const void* buffer, size_t length,
+                                         uint64_t flags, uint64_t data, uint64_t tag,
+                                         void* context) noexcept {
   // Without a counter to think of, a short inject makes no call but the device's.
   const bool skips_counter = kIsShort && (flags & kInjectCall) != 0;
   if (skips_counter && send_counter_ != nullptr) [[unlikely]]
@@ -23,16 +34,22 @@ inline bool EndpointContext::try_send_over(const void* buffer, size_t length, fi
   if (!kIsShort && length > ((flags & FI_INJECT) != 0 ? longest_inject_ : longest_send_))
       [[unlikely]]
     return false;
-  auto* room = kIsShort ? lane->try_reserve() : lane->try_reserve(length);
+  auto* room = kIsShort ? lane.try_reserve(flags) : lane.try_reserve(flags, length);
   if (room == nullptr) [[unlikely]]
     return false;
 
-  const bool is_inline = kIsShort || sizeof(wire::Header) + length <= lane->terms().inline_size;
+  const bool is_inline = kIsShort || sizeof(wire::Header) + length <= lane.terms().inline_size;
   count(is_inline ? statistics_.sent_inline : statistics_.sent_buffered, length);
+  if (kIsLocal) count(statistics_.shm_sent, length);
   const wire::Header header = {wire::control(wire::Type::kMessage, wire::flags_of(flags)),
                                static_cast<uint32_t>(data), tag};
-  lane->template send_reserved<kIsShort>(*room, header, buffer, length, flags,
-                                         skips_counter ? nullptr : send_counter_, context);
+  Counter* counter = skips_counter ? nullptr : send_counter_;
+  if (!lane.template send_reserved<kIsShort>(*room, header, buffer, length, flags, counter,
+                                             context))
+    return true;
+  if ((flags & FI_COMPLETION) != 0)
+    transmit_queue_->store() = {.context = context, .flags = flags & kKindFlags};
+  if (counter != nullptr) counter->count();
   return true;
 }
 
@@ -117,22 +134,23 @@ inline void ReceiveQueue::recycle(Unexpected& message) {
 
 // ---- Receiving
 
-inline bool Peer::try_receive(const wire::Header& header, size_t length) {
-  return plain_queue_ != nullptr && worker_.receives().try_deliver(*this, header, length);
+inline bool Peer::try_receive(const wire::Header& header, wire::Bytes payload) {
+  return plain_queue_ != nullptr && worker_.receives().try_deliver(*this, header, payload);
 }
 
-inline bool ReceiveQueue::try_deliver(Peer& peer, const wire::Header& header, size_t length) {
+inline bool ReceiveQueue::try_deliver(Peer& peer, const wire::Header& header, wire::Bytes payload) {
+  const size_t length = payload.size();
   const bool tagged = __builtin_expect((header.control & wire::kTagged) != 0, true);
   const uint64_t tag = tagged ? header.tag.value() : 0;
   TagMatcher& matcher = matcher_for(tagged);
   auto* receive = static_cast<Receive*>(matcher.find_receive(peer.source(), tag));
   if (receive == nullptr) [[unlikely]]
-    return try_store(matcher, peer, header, length);
+    return try_store(peer, header, payload);
   if (!receive->takes_plainly(length)) [[unlikely]]
     return false;
 
   matcher.remove(*receive);
-  transport::copy_bytes(receive->buffer, &header + 1, length);
+  transport::copy_bytes(receive->buffer, payload.data(), length);
   peer.plain_queue()->push({
       .context = receive->context,
       .flags = receive->flags | ((header.control & wire::kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),

@@ -211,8 +211,11 @@ fi_weft_statistics EndpointContext::read_statistics() const {
   statistics.cache_hits = worker_->domain().caches().hits();
   statistics.cache_misses = worker_->domain().caches().misses();
   // A context that sends to itself has a peer for each end of that lane.
-  for (const Peer& peer : peers_)
-    statistics.sessions += peer.state() < Peer::State::kEnding && !peer.lane().is_echo() ? 1 : 0;
+  for (const Peer& peer : peers_) {
+    if (peer.state() >= Peer::State::kEnding || peer.lane().is_echo()) continue;
+    ++statistics.sessions;
+    if (peer.lane().is_local()) ++statistics.shm_sessions;
+  }
   return statistics;
 }
 

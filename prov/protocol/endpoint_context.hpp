@@ -62,8 +62,9 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
 
   // ---- The application's calls. Each is in the file of its protocol.
 
-  /// Every lane of the context must be a `Lane`. `kIsShort` says that the length is_short().
-  template <typename Lane, bool kIsShort>
+  /// Every lane of the context must be a `Lane`, or a `LocalLane` if it is_local(). `kIsShort` says
+  /// that the length is_short().
+  template <typename Lane, typename LocalLane, bool kIsShort>
   [[gnu::always_inline]] bool try_send_over(const void* buffer, size_t length, fi_addr_t peer,
                                             uint64_t flags, uint64_t data, uint64_t tag,
                                             void* context) noexcept;
@@ -101,6 +102,7 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
 
   void add(Peer& peer);
   void on_connected(const Peer& peer);
+  void unroute(const Peer& peer);
   void on_ending(const Peer& peer);
   void on_ended(const Peer& peer);
   void on_failure(Error error);
@@ -140,6 +142,10 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
     const fi_addr_t index = peer & peer_mask_;
     return index < first_routes_.size() ? first_routes_[index] : nullptr;
   }
+  template <bool kIsShort, bool kIsLocal>
+  [[gnu::always_inline]] bool try_send_on(auto& lane, const void* buffer, size_t length,
+                                          uint64_t flags, uint64_t data, uint64_t tag,
+                                          void* context) noexcept;
   Result<Peer*> peer_for(const Transfer& transfer) {
     if (const transport::Lane* lane = known_lane(transfer.peer)) [[likely]]
       return &peer_of(*lane);
@@ -159,7 +165,6 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   Result<Peer*> find_peer(const Transfer& transfer);
   Result<transport::Lane*> find_or_connect(Source index, uint8_t peer_context, bool is_refusable);
   transport::Lane*& route(size_t peer_context, size_t index);
-  void unroute(const Peer& peer);
   void name(Peer& peer, fi_addr_t index);
   void rename(const Address& address, fi_addr_t index);
   void on_insert(fi_addr_t index, const Address& address) noexcept override;

@@ -55,6 +55,20 @@ void Peer::on_ended() {
   context_.on_ended(*this);
 }
 
+// No operation has started, so only the queue holds them.
+void Peer::on_replaced(transport::Lane* successor) {
+  enter(State::kEnded);
+  context_.unroute(*this);
+  if (successor == nullptr) return;
+  auto& heir = static_cast<Peer&>(successor->user());
+  for (Request& request : requests_) request.peer = &heir;
+  heir.requests_.splice(heir.requests_.end(), requests_);
+  heir.operations_.splice(heir.operations_.end(), operations_);
+  heir.unstarted_ += std::exchange(unstarted_, 0);
+  successor->close_short_path();
+  successor->wake();
+}
+
 // An unexpected message outlives its sender, and names it.
 void Peer::on_disposable() {
   if (unexpected_ == 0) delete this;
@@ -236,19 +250,18 @@ void Peer::on_order_lost(Error error) {
 // ---- Receiving
 
 // The frames that come in numbers are taken apart where their type is known.
-Result<> Peer::on_frame(wire::Bytes bytes) {
-  const auto& header = *reinterpret_cast<const wire::Header*>(bytes.data());
+Result<> Peer::on_frame(const wire::Header& header, wire::Bytes rest) {
   const Type type = wire::type_of(header.control);
-  if (type == Type::kSegment) return on_segment(*this, bytes.subspan(sizeof header));
-  if (type == Type::kAtomic) return on_atomic(*this, bytes);
-  if (type != Type::kResult && type != Type::kData) return on_other_frame(bytes);
+  if (type == Type::kSegment) return on_segment(*this, rest);
+  if (type == Type::kAtomic) return on_atomic(*this, header, rest);
+  if (type != Type::kResult && type != Type::kData) return on_other_frame(header, rest);
   // A handle that names nothing is no error: the frame may have crossed a withdrawal.
   Request* request = worker_.requests().find_awaiting(header.tag, *this);
-  return request != nullptr ? request->on_answer(header, bytes.subspan(sizeof header)) : Result<>();
+  return request != nullptr ? request->on_answer(header, rest) : Result<>();
 }
 
-[[gnu::noinline]] Result<> Peer::on_other_frame(wire::Bytes bytes) {
-  const Result<wire::Frame> parsed = wire::parse(bytes);
+[[gnu::noinline]] Result<> Peer::on_other_frame(const wire::Header& header, wire::Bytes rest) {
+  const Result<wire::Frame> parsed = wire::parse(header, rest);
   if (!parsed) return fail(parsed.error());
   const wire::Frame& frame = *parsed;
   switch (frame.type()) {

@@ -54,8 +54,8 @@ class Peer final : public transport::LaneUser,
   CompletionQueue* plain_queue() const { return plain_queue_; }
   void set_source(Source source, fi_addr_t reported, CompletionQueue* plain_queue);
 
-  // The short path, in eager.hpp. The payload follows the header.
-  [[gnu::always_inline]] bool try_receive(const wire::Header& header, size_t length);
+  // The short path, in eager.hpp.
+  [[gnu::always_inline]] bool try_receive(const wire::Header& header, wire::Bytes payload);
   [[gnu::always_inline]] void on_success(const Report& report);
 
   // ---- Requests
@@ -142,17 +142,18 @@ class Peer final : public transport::LaneUser,
   void on_open() override;
   void on_connected() override;
   bool on_writable() override;
-  Result<> on_frame(wire::Bytes bytes) override;
+  Result<> on_frame(const wire::Header& header, wire::Bytes rest) override;
   void on_complete(transport::Tracker& tracker, Error error) override;
   void on_report(const Report& report, Error error) override;
   void on_order_lost(Error error) override;
   bool on_tick() override;
   void on_ending() override;
   void on_ended() override;
+  void on_replaced(transport::Lane* successor) override;
   void on_disposable() override;
 
   void queue_answer(wire::Header header, wire::Bytes payload);
-  Result<> on_other_frame(wire::Bytes bytes);
+  Result<> on_other_frame(const wire::Header& header, wire::Bytes rest);
   bool start(Operation& operation);
   bool pass_fence(Operation& operation);
   bool send_throttle(uint32_t flags, Delivery delivery);
@@ -212,6 +213,6 @@ Error resolve(const Peer& peer, const Iov& remote, uint64_t capability, uint64_t
 void count_on_regions(const Peer& peer, const Iov& remote);
 
 // atomic.cpp
-Result<> on_atomic(Peer& peer, wire::Bytes bytes);
+Result<> on_atomic(Peer& peer, const wire::Header& header, wire::Bytes rest);
 
 }  // namespace weft::protocol

@@ -86,8 +86,9 @@ class ReceiveQueue : Immovable {
                                        fi_addr_t peer, uint64_t flags, uint64_t tag,
                                        uint64_t ignore, void* context);
   /// Delivers a whole message to a plain receive with room for it, or stores a short unexpected
-  /// one. The payload follows the header.
-  [[gnu::always_inline]] bool try_deliver(Peer& peer, const wire::Header& header, size_t length);
+  /// one.
+  [[gnu::always_inline]] bool try_deliver(Peer& peer, const wire::Header& header,
+                                          wire::Bytes payload);
 
   // ---- The application's side
 
@@ -161,7 +162,7 @@ class ReceiveQueue : Immovable {
   void release(Receive& shared, CompletionQueue* queue);
 
   // unexpected.cpp
-  bool try_store(TagMatcher& matcher, Peer& peer, const wire::Header& header, size_t size) noexcept;
+  bool try_store(Peer& peer, wire::Header header, wire::Bytes payload) noexcept;
   Unexpected& file(TagMatcher& matcher, Peer& peer, const Envelope& envelope, Unexpected::Form form,
                    size_t size);
   static void destroy(Unexpected* message);

@@ -21,17 +21,18 @@ void SendRequest::enter(Stage next_stage) {
 
 bool SendRequest::send_rts() {
   // What fits a frame isn't worth registering, and an injected payload is about to be copied.
-  if (length > peer->lane().terms().largest_frame)
-    pins_.pin(peer->worker(), local, memory::Use::kRemoteRead);
+  transport::Lane& lane = peer->lane();
+  if (length > lane.terms().largest_frame)
+    lane.is_local() ? lane.lend(local) : pins_.pin(peer->worker(), local, memory::Use::kRemoteRead);
   const wire::Body<wire::Extent> body({length, handle},
                                       local.all().first(local.has_keys ? local.all().size() : 0));
   // A throttled sender may offer millions, and the lane shouldn't keep a frame for each.
   const uint32_t wants_ack = peer->throttle() != wire::Throttle::kOff ? wire::kWantsAck : 0;
-  if (!peer->lane().send({header(Type::kRts, wants_ack), body.bytes()}, until_answered()))
-    return false;
+  if (!lane.send({header(Type::kRts, wants_ack), body.bytes()}, until_answered())) return false;
   enter(Stage::kOffered);
   peer->await(*this);
   count(peer->context().statistics().sent_rendezvous, length);
+  if (lane.is_local()) count(peer->context().statistics().shm_sent, length);
   return true;
 }
 
@@ -100,7 +101,8 @@ void ReceiveRequest::fetch(uint64_t sender_handle, std::span<const wire::RemoteI
   peer_handle_ = sender_handle;
   remote_.assign_remote(iov);
   remote_.truncate(match.length);
-  const bool is_readable = !iov.empty() && has_keys_for(peer->lane(), remote_);
+  const transport::Lane& lane = peer->lane();
+  const bool is_readable = !iov.empty() && (lane.is_local() || has_keys_for(lane, remote_));
   enter(is_readable ? Stage::kReading : Stage::kAsking);
 }
 
@@ -126,6 +128,14 @@ bool ReceiveRequest::advance() {
     peer->await(*this);
     return true;
   }
+  if (lane.is_local()) {
+    if (lane.copy_loan(match.local, remote_)) {
+      count(peer->context().statistics().shm_single_copy, match.length);
+    } else {
+      error = Error(FI_WEFT_E_REMOTE_ACCESS);
+    }
+    return true;
+  }
   if (offset == 0 && match.length > lane.terms().copy_size)
     pins_.pin(peer->worker(), match.local, memory::Use::kLocalWrite);
   const Delivery delivery = {
@@ -144,8 +154,9 @@ void ReceiveRequest::finish() {
   pins_.release();
   const bool has_read = stage == Stage::kReading && !peer->lane().ending();
   if (has_read && error.code() == FI_WEFT_E_REMOTE_ACCESS) {
-    // Canceling another message took a key that this one shared. If it was this one that was
-    // canceled, the sender ignores the CTS, and its withdrawal is on the way.
+    // Canceling another message took a key that this one shared, or the kernel won't let us read a
+    // local peer. If it was this one that was canceled, the sender ignores the CTS, and its
+    // withdrawal is on the way.
     error = {};
     return enter(Stage::kAsking);
   }

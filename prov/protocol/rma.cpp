@@ -157,6 +157,9 @@ Result<> RmaRequest::on_answer(const wire::Header& header, wire::Bytes payload) 
 
 void RmaRequest::finish() {
   pins_.release();
+  const transport::Lane& lane = peer->lane();
+  if (lane.terms().rma_by_message && lane.is_local() && progress == Progress::kStarted)
+    count(peer->context().statistics().shm_one_sided, length);
   peer->detach(*this, error);
   peer->worker().requests().give(*this);
 }

@@ -56,11 +56,11 @@ Result<> take_body(Frame& frame, Bytes& bytes) {
 
 }  // namespace
 
-Result<Frame> parse(Bytes bytes) {
+Result<Frame> parse(const Header& header, Bytes rest) {
   Frame frame;
-  frame.header = WEFT_TRY(take<Header>(bytes));
-  WEFT_TRY(take_body(frame, bytes));
-  frame.payload = bytes;
+  frame.header = header;
+  WEFT_TRY(take_body(frame, rest));
+  frame.payload = rest;
   return frame;
 }
 

@@ -2,6 +2,8 @@
 // specification, and protocol/wire.hpp has what follows the header.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <boost/endian/arithmetic.hpp>
 #include <cstddef>
 #include <cstdint>
@@ -50,6 +52,11 @@ constexpr uint32_t control(Type type, uint32_t flags = 0) {
 }
 constexpr Type type_of(uint32_t control) { return static_cast<Type>(control & kTypeMask); }
 constexpr bool is_counted(Type type) { return type < Type::kAck; }
+/// Whether its receiver looks at each byte after the header only once, so that it does no harm if
+/// they change meanwhile.
+constexpr bool is_read_once(Type type) {
+  return type <= Type::kSegment || type == Type::kData || type == Type::kResult;
+}
 
 struct Header {
   little_uint32_t control = 0;
@@ -57,6 +64,12 @@ struct Header {
   little_uint64_t tag = 0;  ///< Outside messages, mostly the handle of a request.
 };
 static_assert(sizeof(Header) == 16);
+
+/// Of a header that may change. The compiler won't go back to the original.
+[[gnu::always_inline]] inline Header copy_of(const Header& header) {
+  const auto* words = reinterpret_cast<const volatile uint64_t*>(&header);
+  return std::bit_cast<Header>(std::array<uint64_t, 2>{words[0], words[1]});
+}
 
 template <typename T>
 Bytes bytes_of(const T& value) {

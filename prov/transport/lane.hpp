@@ -24,11 +24,12 @@
 namespace weft::transport {
 
 class Interface;
+class Lane;
 
 /// What a lane knows of one of its user's requests.
 struct Tracker {
-  /// The lane adds one for each frame, put or get that names it. Its user takes that away again in
-  /// on_complete().
+  /// The lane adds one for each frame, put or get that names it, unless that is complete at once.
+  /// Its user takes that away again in on_complete().
   uint32_t holds;
   /// Once this is set, a repair drops the request's frames, puts and gets instead of repeating
   /// them.
@@ -88,8 +89,8 @@ class LaneUser {
   /// the next call, which it may not if a new message would overtake something.
   virtual bool on_writable() = 0;
   /// A failure changes nothing, and ends the lane. After std::bad_alloc the same frame comes again
-  /// later. The frame has at least its header.
-  virtual Result<> on_frame(wire::Bytes frame) = 0;
+  /// later. `rest` may change meanwhile if the frame's type is_read_once().
+  virtual Result<> on_frame(const wire::Header& header, wire::Bytes rest) = 0;
   virtual void on_complete(Tracker& tracker, Error error) = 0;
   /// The end of a request that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
@@ -103,6 +104,10 @@ class LaneUser {
   /// The lane takes nothing more, and ending() says why. The device may still be using buffers.
   virtual void on_ending() = 0;
   virtual void on_ended() = 0;
+  /// In place of those two, for a lane that has never been connected: the peer is to be reached
+  /// another way. `successor` takes over what waits, and is null if the factory never gave this
+  /// lane out.
+  virtual void on_replaced(Lane* successor) = 0;
   /// Comes after on_ended(), and again after each wake(). The user may destroy the lane now.
   virtual void on_disposable() = 0;
 
@@ -145,13 +150,17 @@ class Lane : public Hook<Runnable>, Immovable {
 
   virtual ~Lane() = default;
 
-  void set_user(LaneUser& user) { user_ = &user; }
-  LaneUser& user() const { return *user_; }
+  void set_user(LaneUser& user) { user_ = final_user_ = &user; }
+  /// It gets the user's calls, apart from those of the short path.
+  void set_go_between(LaneUser& go_between) { user_ = &go_between; }
+  LaneUser& user() const { return *final_user_; }
   /// Where the peer listens, and its receive context there.
   const Address& address() const { return address_; }
   uint8_t peer_context() const { return peer_context_; }
-  /// Whether it is the answering end of a lane from its context to itself.
+  /// Whether it is the answering end of a one-way lane, such as that from a context to itself.
   bool is_echo() const { return is_echo_; }
+  /// Whether its frames go through shared memory.
+  bool is_local() const { return is_local_; }
   const Terms& terms() const { return terms_; }
   virtual Costs costs() const { return {}; }
   /// No error while the lane lives.
@@ -189,6 +198,15 @@ class Lane : public Hook<Runnable>, Immovable {
   /// The last frame. The peer's lane then ends with FI_WEFT_E_PEER_CLOSED.
   virtual bool say_goodbye() = 0;
 
+  // The rendezvous of a local lane, which needs no device.
+
+  /// Gives `local` the keys with which the peer can copy from it.
+  virtual void lend(Iov& /*local*/) {}
+  /// No copy with an earlier key succeeds after this, not even one that is under way.
+  virtual void recall_loans() {}
+  /// Copies all of `remote`, at once. After a failure, `local` holds anything.
+  virtual bool copy_loan(const Iov& /*local*/, const Iov& /*remote*/) { return false; }
+
   /// Calls on_writable() now, if the lane can send. Not from inside a call of the lane's.
   virtual void run() noexcept = 0;
   /// The same, before the present or else the next progress returns.
@@ -225,6 +243,8 @@ class Lane : public Hook<Runnable>, Immovable {
 
   /// The short path may send while the lane holds fewer requests than this.
   uint32_t short_limit_ = 0;
+  bool is_local_ = false;
+  LaneUser* final_user_ = nullptr;
   LaneUser* user_ = nullptr;
   Interface& interface_;
   Terms terms_;
@@ -234,6 +254,18 @@ class Lane : public Hook<Runnable>, Immovable {
   Address address_;
   uint8_t peer_context_;
   bool is_echo_;
+};
+
+/// A second transport of a worker. Its lanes are run by the first one's interface, so that one flag
+/// tells the short path of all that is due.
+class Guest {
+ public:
+  virtual void read_mail() = 0;
+  /// True if it needs another tick.
+  virtual bool tick() = 0;
+
+ protected:
+  ~Guest() = default;
 };
 
 /// What the lanes of one worker share on one transport. The worker that joins the protocol to a
@@ -247,6 +279,11 @@ class Interface : Immovable {
   /// Tells the users of the lanes that have come or gone, without waiting for the next progress.
   virtual void read_mail() = 0;
 
+  void set_guest(Guest& guest) { guest_ = &guest; }
+  /// Has the guest read its mail, and wakes the worker for that. From any thread.
+  virtual void post_guest_mail() = 0;
+
+  bool has_deferred() const { return has_deferred_; }
   void wake(Lane& lane) {
     unlist<Runnable>(lane);
     runnable_.push_back(lane);
@@ -273,6 +310,7 @@ class Interface : Immovable {
   bool is_ticking_ = false;
   List<Lane, Runnable> runnable_;
   Error failure_;
+  Guest* guest_ = nullptr;
 };
 
 inline void Lane::wake() { interface_.wake(*this); }
@@ -286,6 +324,8 @@ class InterfaceUser {
  protected:
   ~InterfaceUser() = default;
 };
+
+class LaneOwner;
 
 /// Makes the lanes of one endpoint context, by calling its peers and by answering them.
 class LaneFactory {
@@ -301,6 +341,9 @@ class LaneFactory {
   virtual Lane* find(const Address& address, uint8_t context) = 0;
   /// The same, but it makes one if there is none. May throw std::bad_alloc.
   virtual Lane& connect(const Address& address, uint8_t context, Patience patience) = 0;
+  /// Makes a lane on which the peer never sends, apart from any other that leads there, and gives
+  /// it to `owner`. It ends an earlier one of the kind. May throw std::bad_alloc.
+  virtual void connect_one_way(const Address& address, uint8_t context, LaneOwner& owner) = 0;
   /// Whether new peers are answered. Those that have a lane may always repair it.
   virtual void set_accepting(bool accepting) = 0;
 

@@ -70,6 +70,21 @@ void Timer::stop() {
   if (is_linked()) thread_.timers_.erase(thread_.timers_.iterator_to(*this));
 }
 
+Result<> DescriptorWatch::start(int descriptor) {
+  WEFT_TRY(
+      thread_.poller_.add(descriptor, Poller::Event::kReadable, reinterpret_cast<uintptr_t>(this)));
+  descriptor_ = descriptor;
+  return {};
+}
+
+void DescriptorWatch::await_hang_up() {
+  thread_.poller_.change(descriptor_, Poller::Event::kHungUp, reinterpret_cast<uintptr_t>(this));
+}
+
+void DescriptorWatch::stop() {
+  if (descriptor_ >= 0) thread_.poller_.remove(std::exchange(descriptor_, -1));
+}
+
 Result<> DeviceWatch::start(ibv_context* context) {
   const auto lock = thread_.lock();
   std::vector<ibv_context*>& devices = thread_.devices_;
@@ -146,6 +161,7 @@ void EventThread::run() {
     try {
       busy = dispatch_cm_event();
       busy |= dispatch_device_event();
+      busy |= dispatch_descriptor();
       busy |= dispatch_timer();
     } catch (const std::bad_alloc&) {
       WEFT_WARN("out of memory while handling a connection event");
@@ -184,6 +200,15 @@ bool EventThread::dispatch_device_event() {
     return true;
   }
   return false;
+}
+
+// Those that are ready come up in turn. The thread's own descriptors have no label.
+bool EventThread::dispatch_descriptor() {
+  uint64_t label = 0;
+  if (poller_.take({&label, 1}).empty() || label == 0) return false;
+  const auto* watch = reinterpret_cast<const DescriptorWatch*>(label);
+  watch->ready_(watch->argument_);
+  return true;
 }
 
 void EventThread::take_requests() {

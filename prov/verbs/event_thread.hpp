@@ -1,4 +1,4 @@
-// The thread that sleeps on rdma_cm events, device events and timers.
+// The thread that sleeps on rdma_cm events, device events, sockets and timers.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -49,6 +49,36 @@ class Timer : public boost::intrusive::set_base_hook<>, Immovable {
   /// The time that start() asked for, while the timer is on the thread's stack of requests.
   std::atomic<Milliseconds> requested_ = kNotRequested;
   Timer* next_request_ = nullptr;
+};
+
+/// Calls back on the event thread for as long as a descriptor is ready. Used under the control
+/// mutex.
+class DescriptorWatch : Immovable {
+ public:
+  /// `ready` runs with the control mutex held, and may destroy the watch.
+  DescriptorWatch(EventThread& thread, void (*ready)(void*), void* argument)
+      : thread_(thread), ready_(ready), argument_(argument) {}
+  ~DescriptorWatch() { stop(); }
+
+  /// A watch that calls `owner.*kReady`.
+  template <auto kReady, typename Owner>
+  static DescriptorWatch calling(EventThread& thread, Owner& owner) {
+    return {thread, [](void* argument) { (static_cast<Owner*>(argument)->*kReady)(); }, &owner};
+  }
+
+  /// Until the descriptor is readable. It must stay open until stop().
+  Result<> start(int descriptor);
+  /// From now on only its other end's hanging up counts.
+  void await_hang_up();
+  void stop();
+
+ private:
+  friend class EventThread;
+
+  EventThread& thread_;
+  void (*ready_)(void*);
+  void* argument_;
+  int descriptor_ = -1;
 };
 
 struct DeviceEvent {
@@ -102,12 +132,14 @@ class EventThread : Immovable {
 
  private:
   friend class Timer;
+  friend class DescriptorWatch;
   friend class DeviceWatch;
 
   Result<> start();
   void run();
   bool dispatch_cm_event();
   bool dispatch_device_event();
+  bool dispatch_descriptor();
   void take_requests();
   bool dispatch_timer();
   void set_alarm();

@@ -14,7 +14,10 @@ class PathEvents {
   Result<> open(ibv_context* context, size_t depth);
 
   const CompletionQueue& queue() const { return queue_; }
-  std::array<int, 2> descriptors() const { return {queue_.descriptor(), signal_.descriptor()}; }
+  /// With one more that the path may have.
+  std::array<int, 3> descriptors(int other = -1) const {
+    return {queue_.descriptor(), signal_.descriptor(), other};
+  }
 
   /// From any thread. Each bit is a kind of mail, and what the thread wrote before is visible after
   /// take_mail().

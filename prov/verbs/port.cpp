@@ -190,6 +190,12 @@ size_t Port::speed() const {
 
 // On iWARP one link that found the shared queue empty would end. Broadcom's driver reports no
 // flushed receive of a shared queue, so each broken link could lose a buffer for good.
+uint64_t Port::subnet() const {
+  ibv_gid gid = {};
+  if (is_iwarp() || ibv_query_gid(context, number, 0, &gid) != 0) return 0;
+  return be64toh(gid.global.subnet_prefix);
+}
+
 bool Port::shares_receives() const {
   return device.max_srq > 0 && !is_iwarp() && device.vendor_id != kBroadcom;
 }

@@ -24,6 +24,9 @@ struct Port {
   bool is_iwarp() const { return context->device->transport_type == IBV_TRANSPORT_IWARP; }
   /// In bits a second. Zero if it reports a width or speed that we don't know.
   size_t speed() const;
+  /// The prefix of its first GID, which all ports of one network have. iWARP has none, and gives
+  /// zero.
+  uint64_t subnet() const;
   /// Whether its queue pairs can take their receives from one queue.
   bool shares_receives() const;
   /// Its driver may report a request's failure on an earlier one that is unsignalled.

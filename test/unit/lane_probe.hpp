@@ -70,7 +70,7 @@ class Probe final : public transport::LaneUser {
   }
 
   /// It leaves every frame to on_frame().
-  static bool try_receive(const wire::Header& /*header*/, size_t /*length*/) { return false; }
+  static bool try_receive(const wire::Header& /*header*/, wire::Bytes /*payload*/) { return false; }
 
   std::unique_ptr<transport::Lane> lane;
   std::deque<Buffer> frames;
@@ -87,9 +87,10 @@ class Probe final : public transport::LaneUser {
     while (!jobs_.empty() && jobs_.front()()) jobs_.pop_front();
     return jobs_.empty();
   }
-  Result<> on_frame(wire::Bytes frame) override {
+  Result<> on_frame(const wire::Header& header, wire::Bytes rest) override {
     assert_true(is_open && !has_ended);
-    frames.emplace_back(frame.begin(), frame.end());
+    Buffer& frame = frames.emplace_back(sizeof header + rest.size());
+    std::ranges::copy(rest, std::ranges::copy(wire::bytes_of(header), frame.begin()).out);
     after_frame();
     return {};
   }
@@ -111,6 +112,7 @@ class Probe final : public transport::LaneUser {
   }
   void on_ending() override { assert_true(static_cast<bool>(lane->ending())); }
   void on_ended() override { assert_false(std::exchange(has_ended, true)); }
+  void on_replaced(transport::Lane* /*successor*/) override { FAIL("the lane was replaced"); }
   void on_disposable() override { assert_true(has_ended); }
 
   std::deque<std::function<bool()>> jobs_;

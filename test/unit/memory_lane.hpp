@@ -78,6 +78,7 @@ class MemoryInterface final : public transport::Interface {
     return fail(FI_WEFT_E_NO_MEMORY);
   }
   void read_mail() override {}
+  void post_guest_mail() override {}
 
  private:
   void run_lanes() override;

@@ -53,14 +53,14 @@ struct Pusher final : weft::Driver {
     }
   }
   bool arm() noexcept override { return idle; }
-  std::array<int, 2> descriptors() const override { return watched; }
+  weft::Descriptors descriptors() const override { return watched; }
 
   CompletionQueue* queue = nullptr;
   size_t next = 0;
   size_t end = 0;
   size_t calls = 0;
   bool idle = true;
-  std::array<int, 2> watched = {-1, -1};
+  weft::Descriptors watched = weft::kNoDescriptors;
 };
 
 /// Takes as many sends as it has room for.
@@ -196,7 +196,7 @@ TEST(a_driver_that_cannot_be_watched_joins_no_set) {
   CompletionQueue& queue = open_queue(domain);
   assert_true(domain.drivers().lead_all().has_value());
   Pusher pusher;
-  pusher.watched = {-1, 1 << 20};
+  pusher.watched = {-1, 1 << 20, -1};
   assert_false(domain.drivers().add(pusher).has_value());
   counter.read();
   queue.read(nullptr, 0);

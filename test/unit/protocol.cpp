@@ -33,7 +33,7 @@ class MemoryWorker final : public protocol::Worker {
     progress();
     return false;
   }
-  std::array<int, 2> descriptors() const override { return {-1, -1}; }
+  Descriptors descriptors() const override { return kNoDescriptors; }
 
   test::MemoryInterface near;
   test::MemoryInterface far;
@@ -54,6 +54,10 @@ class MemoryContext final : transport::LaneFactory, public protocol::EndpointCon
   }
   transport::Lane& connect(const Address& /*address*/, uint8_t /*context*/,
                            Patience /*patience*/) override {
+    FAIL("a context without an AV called a peer");
+  }
+  void connect_one_way(const Address& /*address*/, uint8_t /*context*/,
+                       transport::LaneOwner& /*owner*/) override {
     FAIL("a context without an AV called a peer");
   }
   void set_accepting(bool /*accepting*/) override {}

@@ -50,7 +50,7 @@ constexpr char kHello[] =
     "f757 01 02  0100 3412  40200100  3f 05 00 00  0807060504030201  1817161514131211  24232221";
 
 void a_hello_has_its_bytes(void** /*state*/) {
-  const Hello hello = {.role = Role::kSelfCaller,
+  const Hello hello = {.role = Role::kOneWayCaller,
                        .rma_by_message = true,
                        .source_context = 63,
                        .target_context = 5,

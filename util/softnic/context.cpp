@@ -141,7 +141,12 @@ ibv_gid_entry gid_entry() {
 
 }  // namespace
 
-ibv_gid port_gid() { return {.global = {htobe64(kSubnetPrefix), htobe64(kGuid)}}; }
+// Each fabric is a subnet. The low half of a prefix is free for that.
+ibv_gid port_gid() {
+  static const uint32_t subnet =
+      fabric_name().empty() ? 0 : std::hash<std::string>()(fabric_name());
+  return {.global = {htobe64(kSubnetPrefix | subnet), htobe64(kGuid)}};
+}
 
 uint16_t port_lid() { return is_ethernet() ? 0 : kLid; }
 

@@ -23,8 +23,8 @@ using Bytes = std::span<const std::byte>;
 /// Whom a request is for.
 enum class Role : uint8_t {
   kPeer,          ///< Another RDM endpoint, or the far end of an established MSG connection.
-  kSelfCallee,    ///< The half of an endpoint's session with itself that did not start it.
-  kSelfCaller,    ///< The half that did.
+  kOneWayCallee,  ///< The end of a one-way session that did not start it, and never sends.
+  kOneWayCaller,  ///< The end that did. An endpoint's session with itself is one-way.
   kIntroduction,  ///< A passive endpoint: this is fi_connect, or the answer to it.
 };
 

@@ -175,7 +175,7 @@ void Interface::finish_batch() noexcept {
 
 [[gnu::noinline]] void Interface::run_lanes() {
   while (!runnable_.empty()) {
-    auto& lane = static_cast<Lane&>(runnable_.front());
+    transport::Lane& lane = runnable_.front();
     runnable_.pop_front();
     lane.run();
   }
@@ -261,6 +261,7 @@ void Interface::post_failure(Error error) {
 void Interface::read_mail() {
   const uint8_t mail = events_.take_mail();
   if ((mail & kNews) != 0) read_news();
+  if ((mail & kForGuest) != 0) guest_->read_mail();
   if ((mail & kTick) != 0) {
     tick_due_in_ = events_.queue().get()->cqe / kBatch + 1;
     has_chores_ = true;
@@ -326,6 +327,7 @@ void Interface::tick() {
     stalled_buffers += lane.stalled_buffers();
     is_waiting |= lane.tick();
   }
+  if (guest_ != nullptr) is_waiting |= guest_->tick();
   links_.age_retired();
   if (is_short_of_links_) make_room(2 * links_.size(), true);
   send_pool_.note_stalled_buffers(stalled_buffers);

@@ -33,13 +33,16 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   [[gnu::always_inline]] void progress() noexcept;
   /// As Driver::arm().
   bool arm() noexcept;
-  std::array<int, 2> descriptors() const { return events_.descriptors(); }
+  Descriptors descriptors(int guests) const { return events_.descriptors(guests); }
+  /// False if progress() would find nothing, whatever the device does.
+  bool needs_progress() const { return has_chores_ || events_.has_mail() || !links_.empty(); }
 
   Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
                                    memory::Voucher voucher) override {
     return cache_.acquire(address, length, use, voucher);
   }
   void read_mail() override;
+  void post_guest_mail() override { events_.send_mail(kForGuest); }
 
   // ---- For the lanes
 
@@ -92,7 +95,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   static constexpr int kBatch = 16;
 
   /// The kinds of mail. Only news needs the control mutex to be read.
-  enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4, kShortage = 8 };
+  enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4, kShortage = 8, kForGuest = 16 };
 
   Result<> open_queues();
   void read_news();

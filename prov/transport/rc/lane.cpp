@@ -20,7 +20,7 @@ constexpr uint8_t kUnheardTicks = 16;
 
 Lane::Lane(LaneFactory& factory, const PeerKey& key)
     : transport::Lane(factory.interface(), key.peer, key.peer_context,
-                      key.peer_role == Role::kSelfCaller),
+                      key.peer_role == Role::kOneWayCaller),
       signal_period_(factory.interface().signal_period()),
       until_signal_(signal_period_),
       pool_(factory.interface().send_pool()),
@@ -68,7 +68,7 @@ void Lane::make_due(Due request) {
   // An answer counts the frames at hand, and so would promise buffers that aren't there yet.
   if (delivery.is_reply && (owns_receives_ || interface().owes_receives())) return false;
   const size_t length = frame.body.size() + frame.length;
-  Packet* packet = try_reserve(length);
+  Packet* packet = try_reserve(0, length);
   if (packet == nullptr) return false;
   frame.copy_rest(packet->bytes() + sizeof frame.header);
   packet->length = static_cast<uint32_t>(sizeof frame.header + length);
@@ -414,7 +414,8 @@ void Lane::receive(Link& link, wire::Bytes bytes) {
 /// Counts the frame first, so that an answer which the user sends at once acknowledges it.
 inline Result<> Lane::hand_up(wire::Bytes bytes) try {
   ++received_;
-  const Result<> taken = user_->on_frame(bytes);
+  const Result<> taken = user_->on_frame(*reinterpret_cast<const wire::Header*>(bytes.data()),
+                                         bytes.subspan(sizeof(wire::Header)));
   if (!taken) [[unlikely]]
     --received_;
   return taken;

@@ -10,8 +10,8 @@ namespace {
 constexpr int kBacklog = 4096;
 
 Role opposite(Role role) {
-  if (role == Role::kSelfCallee) return Role::kSelfCaller;
-  return role == Role::kSelfCaller ? Role::kSelfCallee : role;
+  if (role == Role::kOneWayCallee) return Role::kOneWayCaller;
+  return role == Role::kOneWayCaller ? Role::kOneWayCallee : role;
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ void LaneFactory::set_accepting(bool accepting) {
 
 PeerKey LaneFactory::key_for(const Address& address, uint8_t context) const {
   const bool is_self = address == listener_.address() && context == options_.context;
-  return {address, context, options_.context, is_self ? Role::kSelfCallee : Role::kPeer};
+  return {address, context, options_.context, is_self ? Role::kOneWayCallee : Role::kPeer};
 }
 
 transport::Lane* LaneFactory::find(const Address& address, uint8_t context) {
@@ -68,6 +68,16 @@ transport::Lane& LaneFactory::connect(const Address& address, uint8_t context, P
   return connector.lane();
 }
 
+void LaneFactory::connect_one_way(const Address& address, uint8_t context,
+                                  transport::LaneOwner& owner) {
+  const auto lock = interface_.lock_control();
+  const PeerKey key = {address, context, options_.context, Role::kOneWayCallee};
+  if (Connector* earlier = listener_.find(key)) earlier->end(Error(FI_WEFT_E_PEER_RESTARTED));
+  Connector& connector = open(key, owner);
+  connector.lane().open();
+  connector.dial(Patience::kUntilTimeout);
+}
+
 void LaneFactory::introduce(const Address& passive, Bytes data) {
   const auto lock = interface_.lock_control();
   introduction_.assign(data.begin(), data.end());
@@ -84,10 +94,10 @@ Result<> LaneFactory::accept(verbs::CmId id, const rdma_conn_param& request, con
   return connector.accept_introduction(std::move(id), request, hello, data);
 }
 
-Connector& LaneFactory::open(const PeerKey& key) {
+Connector& LaneFactory::open(const PeerKey& key, transport::LaneOwner& owner) {
   auto lane = std::make_unique<Lane>(*this, key);
   Connector& connector = lane->connector();
-  owner_.adopt(std::move(lane));
+  owner.adopt(std::move(lane));
   return connector;
 }
 

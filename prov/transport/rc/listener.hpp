@@ -42,6 +42,8 @@ class LaneFactory final : public transport::LaneFactory, Immovable {
   const Address& address() const override;
   transport::Lane* find(const Address& address, uint8_t context) override;
   transport::Lane& connect(const Address& address, uint8_t context, Patience patience) override;
+  void connect_one_way(const Address& address, uint8_t context,
+                       transport::LaneOwner& owner) override;
   void set_accepting(bool accepting) override;
 
   // A MSG endpoint's one lane: fi_connect and fi_accept. These may throw std::bad_alloc.
@@ -58,9 +60,10 @@ class LaneFactory final : public transport::LaneFactory, Immovable {
   /// What the application gave to fi_connect.
   Bytes introduction() const { return introduction_; }
   /// Makes a lane, and gives it to the owner. May throw std::bad_alloc.
-  Connector& open(const PeerKey& key);
+  Connector& open(const PeerKey& key) { return open(key, owner_); }
 
  private:
+  Connector& open(const PeerKey& key, transport::LaneOwner& owner);
   PeerKey key_for(const Address& address, uint8_t context) const;
 
   Interface& interface_;

@@ -58,6 +58,8 @@ def settings_for(provider: str) -> dict[str, str]:
             **gid,
         }
     settings = {"FI_PROVIDER": provider.partition(";")[0]}
+    if provider == "weft":
+        settings["FI_WEFT_SHM"] = "0"  # These figures are the device's.
     if provider.endswith("ofi_rxm"):
         settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.
     return settings

@@ -1,0 +1,237 @@
+// The life of a lane: connecting, making way for the device, and ending.
+#include <new>
+
+#include "base/log.hpp"
+#include "transport/shm/listener.hpp"
+#include "transport/shm/short_path.hpp"
+
+namespace weft::shm {
+
+using News = Connector::State;
+
+Lane::Lane(LaneFactory& factory, const PeerKey& key, bool is_echo)
+    : transport::Lane(factory.interface().host(), key.address, key.context, is_echo),
+      local_(factory.interface()),
+      doorbell_bit_(local_.next_doorbell_bit()),
+      factory_(factory),
+      connector_(factory, *this, key) {
+  is_local_ = true;
+  terms_ = {.largest_frame = sizeof(wire::Header) + kBufferSize,
+            .inline_size = sizeof(wire::Header) + kInlineLimit,
+            .copy_size = static_cast<uint32_t>(local_.domain().settings().buffer_size),
+            .largest_key = UINT32_MAX,
+            .negotiates = true};
+}
+
+Lane::~Lane() { local_.remove(*this); }
+
+// ---- Connecting
+
+void Lane::open() {
+  if (std::exchange(is_open_, true)) return;
+  local_.add(*this);
+  user_->on_open();
+}
+
+void Lane::read_news() {
+  open();
+  news_ = connector_.state();
+  local_.look_at(*this);
+  if (interface_.failure()) abandon(interface_.failure());
+}
+
+void Lane::choose(Patience patience) {
+  if (patience_) return;
+  patience_ = patience;
+  if (state_ != State::kConnecting) return;
+  deadline_ = now() + local_.domain().settings().peer_timeout;
+  want_tick();
+}
+
+void Lane::follow_connector() {
+  if (news_ == News::kDeclined) return make_way();
+  if (news_ < News::kEstablished) {
+    if (deadline_ == kForever || now() < deadline_) return;
+    WEFT_WARN(
+        "%s wasn't reached within FI_WEFT_PEER_TIMEOUT: it is on this host, and doesn't answer",
+        address().text().c_str());
+    return end(Error(FI_WEFT_E_PEER_TIMEOUT));
+  }
+  Segment& segment = connector_.segment();
+  const size_t side = connector_.side();
+  reader_ = Reader(segment, side);
+  writer_ = Writer(segment, side);
+  own_ = &segment.signals[side];
+  peer_ = &segment.signals[1 - side];
+  terms_.rma_by_message = (connector_.peer_hello().features & Hello::kRmaByMessage) != 0;
+  state_ = State::kReady;
+  user_->on_connected();
+  wake();
+}
+
+void Lane::make_way() {
+  transport::Lane* successor = nullptr;
+  try {
+    if (patience_) successor = &factory_.device().connect(address(), peer_context(), *patience_);
+  } catch (const std::bad_alloc&) {
+    return want_tick();
+  }
+  if (ending_) return;  // Dialing has found that the device has failed.
+  ending_ = Error(FI_WEFT_E_CANCELED);
+  state_ = State::kEnded;
+  local_.remove(*this);
+  user_->on_replaced(successor);
+  wake();
+}
+
+// ---- Running
+
+void Lane::run() noexcept {
+  if (state_ == State::kEnded) return user_->on_disposable();
+  // An application that only sends may never poll.
+  if (state_ == State::kReady && buffers_ != 0 && writer_.hear())
+    local_.buffers().collect(buffers_, writer_.heard());
+  serve_user();
+  loopback_.run();
+}
+
+void Lane::serve_user() {
+  if (state_ != State::kReady || verdict_) return;
+  // It waits for buffers only if some of its own are to come back.
+  const bool has_buffers = buffers_ != 0 || local_.buffers().has_one_for(buffers_);
+  terms_.fragment_size = sizeof(wire::Header) + (has_buffers ? kBufferSize : kLongestInRecord);
+  const bool is_clear = user_->on_writable() && !verdict_;
+  short_limit_ = !is_clear ? 0 : loopback_.have_puts_landed() ? kForAll : kForRma;
+}
+
+void Lane::retry_at_tick() {
+  is_retry_due_ = true;
+  want_tick();
+}
+
+bool Lane::tick() {
+  if (std::exchange(is_retry_due_, false)) wake();
+  if (state_ == State::kConnecting) {
+    local_.look_at(*this);
+    return user_->on_tick() || deadline_ != kForever;
+  }
+  if (reader_.has_lost_record()) reject("a record in its ring has been overwritten");
+  if (reader_.has_record() || has_peer_left() || (is_waiting_ && writer_.claimed() != heard_))
+    local_.look_at(*this);
+  return user_->on_tick();
+}
+
+void Lane::set_watched(bool is_watched) {
+  is_watched_ = is_watched;
+  own_->attention.store(is_watched ? Signals::kWatching : 0);
+}
+
+uint32_t Lane::count_ring(uint32_t sleeps) {
+  if (std::exchange(rings_since_, sleeps) != sleeps) rings_ = 0;
+  return ++rings_;
+}
+
+bool Lane::has(Pending what) const {
+  switch (what) {
+    case Pending::kConnection:
+      return state_ == State::kReady;
+    case Pending::kUncountedFrames:
+      return state_ == State::kReady && writer_.claimed() != writer_.position();
+    case Pending::kAwaitedCounts:
+      return !receipts_.empty();
+    case Pending::kCompletions:
+      return !receipts_.empty() || loopback_.has(what);
+    case Pending::kAnything:
+    case Pending::kMustDrain:
+      return loopback_.has(what);
+  }
+  std::unreachable();
+}
+
+void Lane::poll_arrivals() {
+  if (loopback_.is_live()) loopback_.lane()->poll_arrivals();
+}
+
+void Lane::set_closing(bool closing) {
+  if (loopback_.is_live()) loopback_.lane()->set_closing(closing);
+}
+
+void Lane::recall() {
+  if (loopback_.is_live()) loopback_.lane()->recall();
+}
+
+// ---- The end
+
+// The goodbye is our departure, which end() announces, so a full ring can't hold it up.
+bool Lane::say_goodbye() {
+  has_said_goodbye_ = true;
+  if (!loopback_.has(Pending::kConnection)) return true;
+  transport::Lane* device = loopback_.in_turn();
+  return device != nullptr && device->say_goodbye();
+}
+
+void Lane::check_departure() {
+  const Departure departure = peer_->departure.load(std::memory_order_acquire);
+  if (departure == Departure::kNone && news_ != News::kHungUp) [[likely]]
+    return;
+  if (departure > Departure::kGone) return reject("its state has been overwritten");
+  // The same codes as over the device, where a dead peer is known by its missing listener.
+  end_after_reading(
+      Error(departure == Departure::kClosed ? FI_WEFT_E_PEER_CLOSED : FI_WEFT_E_NO_LISTENER));
+}
+
+void Lane::end_after_reading(Error reason) {
+  if (state_ != State::kReady || verdict_) return;
+  verdict_ = reason;
+  last_position_ = reader_.claimed();
+  close_short_path();
+  local_.look_at(*this);
+}
+
+void Lane::end_if_read() {
+  if (!is_rejected_ && !has_reached(reader_.position(), last_position_)) {
+    if (reader_.has_record()) return local_.look_at(*this);
+    reject("a record in its ring has been overwritten");
+  }
+  end(verdict_);
+}
+
+void Lane::end(Error reason) {
+  if (ending_) return;
+  const bool was_ready = state_ == State::kReady;
+  if (was_ready) {
+    if (!is_rejected_ && is_waiting_) hear();
+    recall_loans();
+    own_->departure.store(has_said_goodbye_ ? Departure::kClosed : Departure::kGone);
+    if (peer_->departure.load() == Departure::kClosed && !is_rejected_)
+      reason = Error(FI_WEFT_E_PEER_CLOSED);
+  }
+  ending_ = reason;
+  state_ = State::kEnding;
+  close_short_path();
+  local_.remove(*this);
+  {
+    const auto lock = local_.events().lock();
+    if (was_ready && has_peer_left() && !is_rejected_) local_.buffers().collect_all(buffers_);
+    if (buffers_ != 0) want_tick();
+    local_.buffers().keep_until_hang_up(buffers_, connector_.close());
+  }
+  user_->on_ending();
+  if (loopback_.is_live()) loopback_.lane()->end(reason);
+  finish_ending();
+}
+
+void Lane::abandon(Error reason) {
+  end(reason);
+  if (loopback_.is_live()) loopback_.lane()->abandon(reason);
+}
+
+void Lane::finish_ending() {
+  if (state_ != State::kEnding || loopback_.is_live()) return;
+  state_ = State::kEnded;
+  while (!receipts_.empty()) complete(receipts_.pop(), ending_);
+  user_->on_ended();
+  wake();
+}
+
+}  // namespace weft::shm

@@ -1,0 +1,190 @@
+// A lane to a peer on this host, with a ring each way. A frame has arrived once it is in the ring,
+// which outlives its writer. sending.cpp and receiving.cpp move frames, and lane.cpp has the rest.
+#pragma once
+
+#include "transport/shm/buffers.hpp"
+#include "transport/shm/connector.hpp"
+#include "transport/shm/loopback.hpp"
+#include "transport/shm/ring.hpp"
+
+namespace weft::shm {
+
+class Interface;
+struct OfDoorbell;
+
+/// What is to be done once the peer has taken a frame at Level::kCounted.
+struct Receipt {
+  Receipt* next;
+  uint32_t position;
+  transport::Tracker* tracker;
+  Report report;  ///< If there is no tracker.
+};
+
+class Lane final : public transport::Lane, public Hook<OfDoorbell> {
+ public:
+  using Delivery = transport::Delivery;
+  using Iov = transport::Iov;
+  using Level = transport::Level;
+  using Patience = transport::LaneFactory::Patience;
+
+  /// Either thread makes it, under the control mutex.
+  Lane(LaneFactory& factory, const PeerKey& key, bool is_echo);
+  ~Lane() override;
+
+  // ---- The short path, in short_path.hpp. It is the same as that of rc::Lane.
+
+  [[gnu::always_inline]] Record* try_reserve(uint64_t flags);
+  [[gnu::always_inline]] Record* try_reserve(uint64_t flags, size_t length);
+  template <bool kIsShort>
+  [[gnu::always_inline]] bool send_reserved(Record& record, wire::Header header,
+                                            const void* payload, size_t length, uint64_t flags,
+                                            Counter* counter, void* context);
+  /// Takes what the peer has written, and hears what it has read.
+  template <typename User>
+  [[gnu::always_inline]] void poll();
+  /// The same, and whatever else is due. True if it found something of the peer's.
+  template <typename User>
+  bool visit();
+
+  // ---- transport::Lane
+
+  bool try_send(const transport::OutgoingFrame& frame, Delivery delivery) override;
+  bool try_put(const void* local, const Iov::Entry& remote, const Report& report,
+               bool must_drain) override;
+  bool try_get(void* local, const Iov::Entry& remote, const Report& report,
+               bool must_drain) override;
+  bool send(const transport::OutgoingFrame& frame, Delivery delivery) override;
+  bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
+  bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
+  void lend(Iov& local) override;
+  void recall_loans() override;
+  bool copy_loan(const Iov& local, const Iov& remote) override;
+  bool flush(transport::Tracker& tracker) override;
+  bool say_goodbye() override;
+  void run() noexcept override;
+  bool defer(uint32_t waiting) override;
+  bool has(Pending what) const override;
+  void poll_arrivals() override;
+  void set_closing(bool closing) override;
+  const Report* track(void* context, transport::Tracker& tracker) override;
+  void recall() override;
+  void end(Error reason) override;
+  void abandon(Error reason) override;
+
+  // ---- For its interface and its factory
+
+  LaneFactory& factory() const { return factory_; }
+  Connector& connector() { return connector_; }
+  uint8_t doorbell_bit() const { return doorbell_bit_; }
+  /// Tells the user of the lane, the first time.
+  void open();
+  /// Notes what the connector has done. Under the control mutex.
+  void read_news();
+  /// Our context sends on it. If it is declined, the device dials with this patience.
+  void choose(Patience patience);
+  bool is_chosen() const { return patience_.has_value(); }
+  /// True if it needs another tick.
+  bool tick();
+  /// Whether the peer has been told that we poll its ring, so that it needn't ring.
+  bool is_watched() const { return is_watched_; }
+  void set_watched(bool is_watched);
+  /// Counts a ring of the doorbell. The result is how many there have been since `sleeps` changed.
+  uint32_t count_ring(uint32_t sleeps);
+
+  // ---- For its loopback
+
+  void serve_user();
+  void retry_at_tick();
+  /// Ends it, once it has taken what the peer has written so far.
+  void end_after_reading(Error reason);
+  void finish_ending();
+
+ private:
+  enum class State : uint8_t {
+    kConnecting,
+    kReady,
+    kEnding,  ///< Its loopback is draining.
+    kEnded,
+  };
+
+  /// The values of short_limit_ above zero.
+  enum ShortPath : uint8_t {
+    kForRma = 1,  ///< A frame must wait for the puts before it.
+    kForAll = 2,
+  };
+
+  /// Frames in one poll, so that a flood starves neither the other lanes nor the caller.
+  static constexpr int kBatch = 32;
+  static constexpr uint32_t kOneLine = kLine - sizeof(Record);
+  /// A longer payload takes a buffer if it can, and so leaves the ring small.
+  static constexpr uint32_t kInlineLimit = 4 * kLine - sizeof(Record);
+
+  // short_path.hpp
+  [[gnu::always_inline]] bool may_send_at_once(uint64_t flags) const;
+  bool has_peer_left() const {
+    return peer_->departure.load(std::memory_order_acquire) != Departure::kNone;
+  }
+  [[gnu::always_inline]] void notify();
+  [[gnu::always_inline]] Receipt& await_count();
+  template <typename User>
+  [[gnu::noinline]] void take_frames();
+  template <typename User>
+  [[gnu::noinline]] bool take_record(uint32_t extent, uint32_t& controls);
+
+  // sending.cpp
+  bool takes_buffer(size_t length) const;
+  Record* reserve(size_t length);
+  std::byte* payload_of(Record& record, size_t length) const;
+  void commit(Record& record, wire::Header header, size_t length);
+  bool write(const transport::OutgoingFrame& frame, Delivery delivery);
+  [[gnu::noinline]] void ring_doorbell();
+  [[gnu::noinline]] void hear();
+  void complete(Receipt& receipt, Error error);
+  void note_put();
+
+  // receiving.cpp
+  std::optional<wire::Bytes> payload_of(const Reader::Frame& frame);
+  bool hand_up(const wire::Header& header, wire::Bytes rest) noexcept;
+  [[gnu::cold]] void reject(const char* reason);
+
+  // lane.cpp
+  void follow_connector();
+  void make_way();
+  void check_departure();
+  void end_if_read();
+
+  // What a small message touches comes first.
+  Reader reader_;
+  Writer writer_;
+  Signals* peer_ = nullptr;
+  Interface& local_;
+  uint32_t heard_ = 0;       // The peer's position, when hear() last ran.
+  bool is_waiting_ = false;  // For that position to change.
+
+  State state_ = State::kConnecting;
+  Connector::State news_ = Connector::State::kIdle;
+  uint8_t doorbell_bit_;
+  bool is_open_ = false;
+  bool is_blocked_ = false;  // It has turned a frame away for lack of room.
+  bool is_retry_due_ = false;
+  bool is_watched_ = false;
+  bool is_rejected_ = false;  // The peer broke the protocol, so nothing more from it is believed.
+  bool has_said_goodbye_ = false;
+  bool may_copy_loans_ = true;
+  std::optional<Patience> patience_;  // Once it is chosen.
+  uint32_t rings_ = 0;
+  uint32_t rings_since_ = 0;    // A value of our own doorbell's `sleeps`, and
+  uint32_t woken_for_ = 0;      // one of the peer's.
+  uint32_t last_position_ = 0;  // That is to be read before verdict_ ends the lane.
+  uint64_t recalls_ = 0;
+  Error verdict_;
+  Milliseconds deadline_ = kForever;  // For connecting.
+  Buffers::Set buffers_ = 0;
+  Fifo<Receipt> receipts_;
+  Signals* own_ = nullptr;
+  LaneFactory& factory_;
+  Loopback loopback_{*this};
+  Connector connector_;
+};
+
+}  // namespace weft::shm

@@ -1,0 +1,58 @@
+#include "transport/shm/ring.hpp"
+
+#include <algorithm>
+
+namespace weft::shm {
+
+bool Writer::hear() {
+  const uint32_t read = claimed();
+  if (read - heard_ > position_ - heard_ || read % kLine != 0) return false;
+  heard_ = read;
+  if (has_reached(read, freed_)) freed_ = read;
+  return true;
+}
+
+bool Writer::make_room(uint32_t size) {
+  if (!hear()) return false;
+  // The small ring always keeps a line for the record that leaves it.
+  const auto room = [this] {
+    return freed_ + (is_small() ? kSmallRing - kLine : kLargeRing) - position_;
+  };
+  const uint32_t wasted = size > to_end() ? to_end() : 0;
+  if (wasted + size > room()) {
+    if (!is_small()) return false;
+    skip(kGrow);
+    freed_ = position_;
+  } else if (wasted != 0) {
+    skip(kWrap);
+  }
+  limit_ = position_ + std::min(room(), to_end());
+  return true;
+}
+
+void Writer::skip(Place place) {
+  // The large ring begins zeroed, so before it there is no old payload to look out for.
+  stamp(record_at(position_), place == kWrap ? position_after(kWrap) : position_,
+        extent_of(place, 0));
+  jump(place);
+}
+
+Result<std::optional<Reader::Frame>> Reader::open(uint32_t extent) {
+  if (extent == extent_of(kWrap, 0) || (extent == extent_of(kGrow, 0) && is_small())) {
+    jump(static_cast<Place>(place_in(extent)));
+    return std::nullopt;
+  }
+  Frame frame = {
+      .header = wire::copy_of(next().header), .length = length_in(extent), .size = kLine};
+  if (place_in(extent) == kInRecord) {
+    frame.size = record_size(frame.length);
+    if (frame.length > kLongestInRecord || frame.size > to_end()) return fail(FI_WEFT_E_MALFORMED);
+  } else {
+    frame.buffer = place_in(extent) - kInFirstBuffer;
+    if (frame.buffer >= kBufferCount || frame.length > kBufferSize)
+      return fail(FI_WEFT_E_MALFORMED);
+  }
+  return frame;
+}
+
+}  // namespace weft::shm

@@ -1,0 +1,169 @@
+// Writing a lane's frames, passing its puts and gets to the device, and hearing what has been read.
+#include <new>
+
+#include "transport/shm/short_path.hpp"
+
+namespace weft::shm {
+
+// ---- Frames
+
+inline bool Lane::takes_buffer(size_t length) const {
+  return length > kInlineLimit && local_.buffers().has_one_for(buffers_);
+}
+
+/// Null if there is no room. Nothing else may be sent before commit().
+Record* Lane::reserve(size_t length) {
+  if (takes_buffer(length)) return writer_.reserve(kLine);
+  return length <= kLongestInRecord ? writer_.reserve(record_size(static_cast<uint32_t>(length)))
+                                    : nullptr;
+}
+
+std::byte* Lane::payload_of(Record& record, size_t length) const {
+  return takes_buffer(length) ? local_.buffer(local_.buffers().next())
+                              : reinterpret_cast<std::byte*>(&record + 1);
+}
+
+void Lane::commit(Record& record, wire::Header header, size_t length) {
+  const auto bytes = static_cast<uint32_t>(length);
+  if (!takes_buffer(length)) {
+    record.header = header;
+    return writer_.commit(record, record_size(bytes), bytes);
+  }
+  header.control |= wire::kWantsAck;  // So that the buffer comes back.
+  record.header = header;
+  writer_.commit(record, kLine, extent_of(kInFirstBuffer + local_.buffers().next(), bytes));
+  local_.buffers().lend(buffers_, writer_.position());
+  is_waiting_ = true;
+}
+
+/// A frame below Level::kCounted is complete at once, so its tracker is never held.
+bool Lane::write(const transport::OutgoingFrame& frame, Delivery delivery) {
+  const size_t length = frame.body.size() + frame.length;
+  const bool is_counted = delivery.level == Level::kCounted;
+  if (has_peer_left() || (is_counted && !local_.receipts().has_free())) return false;
+  Record* record = reserve(length);
+  if (record == nullptr) return false;
+  frame.copy_rest(payload_of(*record, length));
+  wire::Header header = frame.header;
+  if (is_counted) header.control |= wire::kWantsAck;
+  commit(*record, header, length);
+  if (is_counted) {
+    await_count().tracker = delivery.tracker;
+    ++delivery.tracker->holds;
+  }
+  notify();
+  return true;
+}
+
+bool Lane::try_send(const transport::OutgoingFrame& frame, Delivery delivery) {
+  return short_limit_ >= (delivery.is_reply ? kForRma : kForAll) && !interface_.has_deferred() &&
+         write(frame, delivery);
+}
+
+bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
+  // Right behind its puts, so that it waits neither for a flush nor for our next progress.
+  if (wire::type_of(frame.header.control) == wire::Type::kWritten) [[unlikely]] {
+    transport::Lane* device = loopback_.in_turn();
+    return device != nullptr && device->send(frame, delivery);
+  }
+  if (!delivery.is_reply && !loopback_.have_puts_landed() && !loopback_.land_puts()) return false;
+  try {
+    if (delivery.level == Level::kCounted) local_.receipts().give(local_.receipts().take());
+  } catch (const std::bad_alloc&) {
+    retry_at_tick();
+    return false;
+  }
+  if (write(frame, delivery)) [[likely]]
+    return true;
+  if (has_peer_left()) local_.look_at(*this);
+  // Another lane has taken the last buffer, so the user must cut the frame again.
+  const size_t length = frame.body.size() + frame.length;
+  if (length > kLongestInRecord && buffers_ == 0 && !takes_buffer(length)) wake();
+  is_blocked_ = is_waiting_ = true;
+  return false;
+}
+
+void Lane::ring_doorbell() {
+  Doorbell& doorbell = connector_.peer_commons().as<Doorbell>();
+  doorbell.rung.fetch_or(uint64_t{1} << connector_.peer_hello().doorbell_bit);
+  // Each peer keeps its own account, so one that stops here keeps no other from waking the sleeper.
+  const uint32_t sleeps = doorbell.sleeps.load();
+  if (sleeps != woken_for_ && connector_.socket().send(wire::bytes_of(std::byte{})))
+    woken_for_ = sleeps;
+}
+
+// ---- Completing
+
+void Lane::hear() {
+  if (!writer_.hear()) return reject("it claims to have read what was never written");
+  heard_ = writer_.heard();
+  if (buffers_ != 0) local_.buffers().collect(buffers_, heard_);
+  while (!receipts_.empty() && has_reached(heard_, receipts_.front()->position))
+    complete(receipts_.pop(), {});
+  if (std::exchange(is_blocked_, false)) wake();
+  is_waiting_ = buffers_ != 0 || !receipts_.empty();
+}
+
+void Lane::complete(Receipt& receipt, Error error) {
+  receipt.tracker != nullptr ? user_->on_complete(*receipt.tracker, error)
+                             : user_->on_report(receipt.report, error);
+  local_.receipts().give(receipt);
+}
+
+const Report* Lane::track(void* context, transport::Tracker& tracker) {
+  for (Receipt* receipt = receipts_.front(); receipt != nullptr; receipt = receipt->next) {
+    if (receipt->tracker != nullptr || receipt->report.context != context) continue;
+    receipt->tracker = &tracker;
+    ++tracker.holds;
+    return &receipt->report;
+  }
+  return nullptr;
+}
+
+// ---- Puts and gets
+
+void Lane::note_put() {
+  loopback_.note_put();
+  short_limit_ = std::min<uint32_t>(short_limit_, kForRma);
+}
+
+bool Lane::try_put(const void* local, const Iov::Entry& remote, const Report& report,
+                   bool must_drain) {
+  if (short_limit_ == 0 || loopback_.lane() == nullptr ||
+      !loopback_.lane()->try_put(local, remote, report, must_drain))
+    return false;
+  note_put();
+  return true;
+}
+
+bool Lane::try_get(void* local, const Iov::Entry& remote, const Report& report, bool must_drain) {
+  return short_limit_ != 0 && loopback_.lane() != nullptr &&
+         loopback_.lane()->try_get(local, remote, report, must_drain);
+}
+
+bool Lane::put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
+  transport::Lane* device = loopback_.in_turn();
+  if (device == nullptr || !device->put(local, remote, offset, delivery)) return false;
+  note_put();
+  return true;
+}
+
+bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
+  transport::Lane* device = loopback_.in_turn();
+  return device != nullptr && device->get(local, remote, offset, delivery);
+}
+
+bool Lane::flush(transport::Tracker& tracker) {
+  if (loopback_.lane() == nullptr) return true;
+  transport::Lane* device = loopback_.in_turn();
+  return device != nullptr && device->flush(tracker);
+}
+
+// Only a device gains from waiting for more, and so only a lane that is in a run of puts.
+bool Lane::defer(uint32_t waiting) {
+  if (loopback_.have_puts_landed() || !loopback_.lane()->defer(waiting)) return false;
+  wake();
+  return true;
+}
+
+}  // namespace weft::shm

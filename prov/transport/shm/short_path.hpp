@@ -1,0 +1,169 @@
+// The parts of a lane and of its interface that the short path inlines. `User` is the concrete type
+// of every lane's user.
+#pragma once
+
+#include "transport/shm/interface.hpp"
+
+namespace weft::shm {
+
+// ---- Writing
+
+inline bool Lane::may_send_at_once(uint64_t flags) const {
+  return short_limit_ == kForAll && !has_peer_left() && !interface_.has_deferred() &&
+         ((flags & FI_DELIVERY_COMPLETE) == 0 || local_.receipts().has_free());
+}
+
+inline Record* Lane::try_reserve(uint64_t flags) {
+  return may_send_at_once(flags) ? writer_.try_reserve() : nullptr;
+}
+
+inline Record* Lane::try_reserve(uint64_t flags, size_t length) {
+  return length <= kBufferSize && may_send_at_once(flags) ? reserve(length) : nullptr;
+}
+
+template <bool kIsShort>
+inline bool Lane::send_reserved(Record& record, wire::Header header, const void* payload,
+                                size_t length, uint64_t flags, Counter* counter, void* context) {
+  const bool is_reported = (flags & FI_COMPLETION) != 0 || counter != nullptr;
+  const bool is_counted = is_reported && transport::level_for(flags) == Level::kCounted;
+  if (is_counted) header.control |= wire::kWantsAck;
+  if constexpr (kIsShort) {
+    transport::copy_bytes(&record + 1, payload, length);
+    record.header = header;
+    writer_.commit(record, kLine, static_cast<uint32_t>(length));
+  } else {
+    transport::copy_bytes(payload_of(record, length), payload, length);
+    commit(record, header, length);
+  }
+  if (is_counted) await_count().report = {context, flags & (kKindFlags | FI_COMPLETION), counter};
+  notify();
+  return is_reported && !is_counted;
+}
+
+/// After something that the peer may be waiting for.
+inline void Lane::notify() {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  if (peer_->attention.load(std::memory_order_relaxed) != Signals::kWatching) [[unlikely]]
+    ring_doorbell();
+}
+
+/// For the record just written. A receipt must be free.
+inline Receipt& Lane::await_count() {
+  Receipt& receipt = *local_.receipts().try_take();
+  receipt.position = writer_.position();
+  receipt.tracker = nullptr;
+  receipts_.push(receipt);
+  is_waiting_ = true;
+  return receipt;
+}
+
+// ---- Reading
+
+template <typename User>
+inline void Lane::poll() {
+  if (is_waiting_ && writer_.claimed() != heard_) hear();
+  if (reader_.has_record()) take_frames<User>();
+}
+
+template <typename User>
+void Lane::take_frames() {
+  const uint32_t start = reader_.position();
+  uint32_t controls = 0;
+  for (int left = kBatch;;) {
+    const Record& record = reader_.next();
+    const uint64_t stamp = record.stamp.load(std::memory_order_acquire);
+    if (!reader_.is_ready(stamp)) break;
+    const auto extent = static_cast<uint32_t>(stamp >> 32);
+    const wire::Header header = wire::copy_of(record.header);
+    if (extent <= kOneLine && wire::type_of(header.control) == wire::Type::kMessage &&
+        static_cast<User*>(user_)->try_receive(
+            header, {reinterpret_cast<const std::byte*>(&record + 1), extent})) [[likely]] {
+      controls |= header.control;
+      reader_.pass(kLine);
+    } else if (uint32_t others = 0; take_record<User>(extent, others)) {
+      controls |= others;
+    } else {
+      left = 1;
+    }
+    if (--left == 0) [[unlikely]] {
+      local_.look_at(*this);
+      break;
+    }
+  }
+  reader_.publish();
+  if ((controls & wire::kWantsAck) != 0 || (start ^ reader_.position()) >= kNoticeInterval)
+    notify();
+}
+
+/// False if the record stays where it is.
+template <typename User>
+bool Lane::take_record(uint32_t extent, uint32_t& controls) {
+  if (is_rejected_) return false;
+  const Result<std::optional<Reader::Frame>> opened = reader_.open(extent);
+  if (!opened) {
+    reject("a record that fits neither the ring nor a buffer");
+    return false;
+  }
+  if (!*opened) return true;
+  const Reader::Frame& frame = **opened;
+  const std::optional<wire::Bytes> payload = payload_of(frame);
+  if (!payload) return false;
+  const bool is_delivered = wire::type_of(frame.header.control) == wire::Type::kMessage &&
+                            static_cast<User*>(user_)->try_receive(frame.header, *payload);
+  if (!is_delivered && !hand_up(frame.header, *payload)) return false;
+  controls = frame.header.control;
+  reader_.pass(frame.size);
+  return true;
+}
+
+template <typename User>
+bool Lane::visit() {
+  if (state_ == State::kConnecting) follow_connector();
+  if (state_ != State::kReady) return false;
+  check_departure();
+  const uint32_t before = reader_.position() + heard_;
+  if (!is_rejected_) poll<User>();
+  const bool has_found = reader_.position() + heard_ != before;
+  if (verdict_) [[unlikely]]
+    end_if_read();
+  return has_found && state_ == State::kReady;
+}
+
+// ---- The interface
+
+template <typename User>
+inline void Interface::poll() noexcept {
+  if ((doorbell().rung.load(std::memory_order_seq_cst) | due_) != 0) answer_doorbell<User>();
+  for (Lane* const* lane = watched_.data(); *lane != nullptr; ++lane) (*lane)->poll<User>();
+}
+
+template <typename User>
+void Interface::answer_doorbell() noexcept {
+  const uint64_t rung = doorbell().rung.exchange(0);
+  for (uint64_t bits = rung | std::exchange(due_, 0); bits != 0; bits &= bits - 1) {
+    const int bit = std::countr_zero(bits);
+    for (auto next = lanes_[bit].begin(); next != lanes_[bit].end();) {
+      Lane& lane = *next++;
+      // A peer that has rung several times has also woken whoever sleeps, who will arm again.
+      if (lane.visit<User>() && (rung >> bit & 1) != 0 &&
+          lane.count_ring(sleeps_) % kRingsOfBusyLane == 0)
+        watch(lane);
+    }
+  }
+}
+
+template <typename User>
+bool Interface::arm() noexcept {
+  if (!has_lanes()) return true;
+  prepare_to_sleep();
+  // Frames that complete nothing shouldn't keep the caller awake, but a flood mustn't trap it here.
+  constexpr int kMostPolls = 16;
+  for (int polls = 0; polls < kMostPolls; ++polls) {
+    poll<User>();
+    host_.run_woken();
+    if (due_ == 0) return true;
+  }
+  return false;
+}
+
+}  // namespace weft::shm
