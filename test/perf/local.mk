@@ -30,4 +30,4 @@ TESTS += $(perf_tests)
 LONG_TESTS += test/perf/recorded.sh
 GUEST_TESTS += test/perf/examples.sh
 EXTRA_DIST += $(perf_tests) test/perf/tap.py test/perf/recorded.sh test/perf/recorded.py \
-  test/perf/verdicts.py test/perf/budgets.py test/perf/weft_perf.py
+  test/perf/verdicts.py test/perf/budgets.py test/perf/weft_perf.py test/perf/mpi_times.c

@@ -61,9 +61,11 @@ Info find_provider(const Workload& workload, const std::string& address) {
       FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | (workload.registered ? FI_MR_LOCAL : 0);
   hints->fabric_attr->prov_name = strdup(workload.provider.c_str());
 
+  // libfabric's shm has no device, and would name the endpoints of both sides after the address.
+  const char* source = address.empty() || workload.provider == "shm" ? nullptr : address.c_str();
   fi_info* found = nullptr;
-  const int result = fi_getinfo(FI_VERSION(1, 17), address.empty() ? nullptr : address.c_str(),
-                                nullptr, address.empty() ? 0 : FI_SOURCE, hints.get(), &found);
+  const int result = fi_getinfo(FI_VERSION(1, 17), source, nullptr,
+                                source == nullptr ? 0 : FI_SOURCE, hints.get(), &found);
   if (result != -FI_ENODATA) must("fi_getinfo", result);
   return Info(found);
 }

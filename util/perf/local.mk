@@ -21,11 +21,15 @@ EXTRA_DIST += util/perf/bench util/perf/count \
   util/perf/weftbench/callgrind.py \
   util/perf/weftbench/counts.py \
   util/perf/weftbench/counts_page.py \
+  util/perf/weftbench/lanes.py \
   util/perf/weftbench/loops.py \
+  util/perf/weftbench/mpi_job.py \
   util/perf/weftbench/page.py \
   util/perf/weftbench/plots.py \
   util/perf/weftbench/process.py \
   util/perf/weftbench/schedule.py \
+  util/perf/weftbench/shm_page.py \
+  util/perf/weftbench/shm_times.py \
   util/perf/weftbench/stacks.py \
   util/perf/weftbench/times.py \
   util/perf/weftbench/times_page.py

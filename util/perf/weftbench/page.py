@@ -14,6 +14,7 @@ TIE: Final = "tie"  # A timed difference that is smaller than its spread.
 
 Outcome = bool | Literal["tie"]  # Whether a goal is met.
 Judgement = tuple[str, Outcome]  # With the figure reached.
+VERDICTS: Mapping[Outcome, str] = {True: "met", False: "**missed**", TIE: TIE}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Target:
             figure, met = self.judge()
         except KeyError:
             return self.measure, self.goal, MISSING, "not measured"
-        return self.measure, self.goal, figure, {True: "met", False: "**missed**", TIE: TIE}[met]
+        return self.measure, self.goal, figure, VERDICTS[met]
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

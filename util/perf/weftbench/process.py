@@ -20,6 +20,13 @@ def output_of(
     command: Sequence[object], environment: Mapping[str, str] | None = None, timeout: float = 900
 ) -> str:
     """Runs a command with `environment` added to ours. Returns its standard output."""
+    return outputs_of(command, environment, timeout)[0]
+
+
+def outputs_of(
+    command: Sequence[object], environment: Mapping[str, str] | None = None, timeout: float = 900
+) -> tuple[str, str]:
+    """The same, with standard error too."""
     words = [str(word) for word in command]
     try:
         process = subprocess.Popen(
@@ -38,16 +45,16 @@ def output_of(
     except subprocess.TimeoutExpired as error:
         raise Failure(f"{shlex.join(words)} took more than {timeout:g} s") from error
     finally:
-        if process.poll() is None:
-            _end(process)
+        end(process)
     if process.returncode == SKIP_STATUS:
         raise Skipped(errors.strip())
     if process.returncode != 0:
         raise Failure(f"{shlex.join(words)} ended with status {process.returncode}:\n{errors}")
-    return output
+    return output, errors
 
 
-def _end(process: "subprocess.Popen[str]") -> None:
+def end(process: "subprocess.Popen[str]") -> None:
+    """Ends it, unless it has ended."""
     process.terminate()  # First politely, so that mpirun ends its ranks.
     try:
         process.wait(timeout=5)

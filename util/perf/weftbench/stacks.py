@@ -18,14 +18,17 @@ NO_YIELD = {"WEFT_SOFTNIC_YIELD": "0"}
 @dataclass(frozen=True)
 class Stack:
     name: str
-    provider: str  # A libfabric provider, "raw" or "ucx".
+    provider: str  # A libfabric provider, "raw", "ucx", or Open MPI's "sm".
     conda: str | None = None  # The conda-forge environment whose libraries replace the system's.
+    shares_memory: bool = False  # Otherwise it is kept on the device.
+
+    def prefix(self) -> Path:
+        return _conda_prefix(self.conda)
 
     def environment(self) -> dict[str, str]:
-        settings = settings_for(self.provider)
+        settings = settings_for(self.provider, self.shares_memory)
         if self.conda:
-            prefix = output_of((SOURCE / "test/conda", self.conda)).strip()
-            settings["LD_LIBRARY_PATH"] = f"{prefix}/lib"
+            settings["LD_LIBRARY_PATH"] = f"{self.prefix()}/lib"
         return settings
 
 
@@ -35,6 +38,13 @@ WEFT_ON_NEW = Stack("weft, libfabric 2.6", "weft", "libfabric")
 RXM = (Stack("rxm 1.17", "verbs;ofi_rxm"), Stack("rxm 2.6", "verbs;ofi_rxm", "libfabric"))
 VERBS = (Stack("verbs 1.17", "verbs"), Stack("verbs 2.6", "verbs", "libfabric"))
 UCX = Stack("UCX 1.22", "ucx", "ucx")
+WEFT_SHM = Stack("weft", "weft", shares_memory=True)
+SHM = (Stack("`shm` 1.17", "shm", None, True), Stack("`shm` 2.6", "shm", "libfabric", True))
+
+
+@functools.cache
+def _conda_prefix(name: str) -> Path:
+    return Path(output_of((SOURCE / "test/conda", name)).strip())
 
 
 @functools.cache
@@ -48,8 +58,12 @@ def is_available(stack: Stack) -> bool:
     return True
 
 
-def settings_for(provider: str) -> dict[str, str]:
+def settings_for(provider: str, shares_memory: bool = False) -> dict[str, str]:
     """Selects a provider, alike for counts and times. docs/performance.md lists these."""
+    if provider == "sm":
+        return {}
+    if provider == "ucx" and shares_memory:
+        return {"UCX_TLS": "sm,self"}
     if provider == "ucx":
         gid = {"UCX_IB_GID_INDEX": "1"} if _is_soft_roce() else {}
         return {
@@ -59,7 +73,7 @@ def settings_for(provider: str) -> dict[str, str]:
         }
     settings = {"FI_PROVIDER": provider.partition(";")[0]}
     if provider == "weft":
-        settings["FI_WEFT_SHM"] = "0"  # These figures are the device's.
+        settings["FI_WEFT_SHM"] = "1" if shares_memory else "0"
     if provider.endswith("ofi_rxm"):
         settings["FI_UNIVERSE_SIZE"] = "16"  # Or it asks for a larger CQ than the device has.
     return settings

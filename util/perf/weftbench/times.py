@@ -5,15 +5,15 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from . import page, stacks
-from .process import Failure, output_of
+from . import lanes, page, stacks
+from .process import Failure, outputs_of
 from .schedule import Schedule
 from .stacks import NO_YIELD, RAW, RXM, UCX, VERBS, WEFT, Stack
 
@@ -23,6 +23,7 @@ POWERS_OF_TWO = tuple(1 << exponent for exponent in range(24))
 SWEEP = sorted({0, *POWERS_OF_TWO, *(size + i for size in PROTOCOL_SWITCHES for i in (0, 1))})
 LARGE = [size for size in POWERS_OF_TWO if size >= 256 << 10]
 QUANTITIES = ("median_us", "p99_us", "per_second")
+DIRECT = ("--endpoint=msg", "--operation=message", "--registered")
 PAIRS = 5  # Of turns, in one repeat of the 8-byte figures.
 
 Sample = tuple[str, int, float]  # The quantity, the size and the value.
@@ -39,19 +40,28 @@ class Effort:
 class Bench:
     build: Path
     effort: Effort
-    cpus: str
+    cpus: tuple[int, int]
+
+    def run(self, stack: Stack, command: Sequence[object]) -> str:
+        settings = stack.environment() | NO_YIELD
+        if stack.provider != WEFT.provider:
+            return outputs_of(command, settings, timeout=120)[0]
+        output, log = outputs_of(command, settings | lanes.STATISTICS, timeout=120)
+        if DIRECT[0] not in command:  # A direct endpoint has only the device, and no statistics.
+            lanes.check(log, settings)
+        return output
 
     def rows(self, stack: Stack, providers: list[str], seconds: float, *options: str) -> Any:
         command = (
             self.build / "util/run/weft-run",
             self.build / "util/perf/weft-perf",
             "--provider=" + ",".join(providers),
-            f"--cpus={self.cpus}",
+            f"--cpus={self.cpus[0]},{self.cpus[1]}",
             f"--time={seconds * self.effort.scale}",
             "--format=json",
             *options,
         )
-        return json.loads(output_of(command, stack.environment() | NO_YIELD, timeout=120))
+        return json.loads(self.run(stack, command))
 
     def weft_perf(self, stack: Stack, seconds: float, *options: str) -> Iterator[Sample]:
         for row in self.rows(stack, [stack.provider], seconds, *options):
@@ -103,7 +113,7 @@ class Bench:
                     *("NPopenmpi", "-p", 0, "-l", first, "-u", last, "-o", results.name),
                     *("-n", round(trips * self.effort.scale)),
                 )
-                output_of(command, stack.environment() | NO_YIELD, timeout=120)
+                self.run(stack, command)
                 for line in results:
                     # The rate, in units of 2^20 bits a second, has more digits than the time.
                     size, rate, _ = line.split()
@@ -116,11 +126,10 @@ class Bench:
         def sizes(values: list[int]) -> str:
             return "--sizes=" + ",".join(map(str, values))
 
-        direct = ("--endpoint=msg", "--operation=message", "--registered")
         for stack in (RAW, WEFT, *RXM):
             yield "small", stack, partial(self.beside_raw, stack)
         for stack in (WEFT, *VERBS):
-            yield "direct", stack, partial(self.beside_raw, stack, *direct)
+            yield "direct", stack, partial(self.beside_raw, stack, *DIRECT)
         for stack in (RAW, WEFT, *RXM):
             yield "large", stack, partial(self.beside_raw_reads, stack)
         for stack in (RAW, WEFT, *RXM):
@@ -142,11 +151,15 @@ def busy_share() -> float:
     return 1 - (later_idle - idle) / (later_total - total)
 
 
-def measure(build: Path, effort: Effort) -> dict[str, Any]:
+def two_cpus() -> tuple[int, int]:
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) < 2:
         raise Failure("timing needs two CPUs")
-    bench = Bench(build, effort, f"{cpus[0]},{cpus[1]}")
+    return cpus[0], cpus[1]
+
+
+def measure(build: Path, effort: Effort) -> dict[str, Any]:
+    bench = Bench(build, effort, two_cpus())
     turns = {
         (name, stack.name): partial(_listed, run)
         for name, stack, run in bench.turns()
@@ -155,8 +168,8 @@ def measure(build: Path, effort: Effort) -> dict[str, Any]:
     schedule = Schedule(turns, bench.probe)
     busy = busy_share()
     print(f"bench: timing, for up to about {effort.seconds:g} s", file=sys.stderr)
-    kept = schedule.run(effort.repeats, effort.seconds, _show_turn)
-    _show_turn(())
+    kept = schedule.run(effort.repeats, effort.seconds, show_turn)
+    show_turn(())
     return {
         "device": "this machine's RDMA device" if stacks.has_rdma_device() else "softnic",
         "machine": page.describe_machine(),
@@ -173,6 +186,6 @@ def _listed(run: Callable[[], Iterator[Sample]]) -> list[Sample]:
     return list(run())
 
 
-def _show_turn(key: tuple[str, ...]) -> None:
+def show_turn(key: tuple[str, ...]) -> None:
     if sys.stderr.isatty():
         print(f"{', '.join(key):40}", end="\r", file=sys.stderr, flush=True)

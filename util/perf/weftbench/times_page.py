@@ -259,11 +259,14 @@ def _plots(times: Times, device: str, folder: Path) -> str:
     return "\n\n".join(images)
 
 
+def load_warning(busy: float) -> str:
+    return f" **Unreliable: other work used {busy:.0%} of the machine.**" if busy > QUIET else ""
+
+
 def blocks(figures: Mapping[str, Any], plot_folder: Path) -> dict[str, str]:
     times = Times(figures["samples"])
     setting = f"On {figures['device']}; {figures['machine']}; {figures['repeats']} repeats."
-    if figures["busy"] > QUIET:
-        setting += f" **Unreliable: other work used {figures['busy']:.0%} of the machine.**"
+    setting += load_warning(figures["busy"])
     return {
         "time targets": f"{setting}\n\n{verdicts(targets(times))}",
         "small messages": _small(times),
