@@ -16,19 +16,19 @@
 namespace weft {
 namespace {
 
-/// Each brings two mappings with it, and Linux allows a process 65,530.
+/// Each brings up to three mappings with it, and Linux allows a process 65,530.
 constexpr rlim_t kMostLocalSockets = 8192;
 
 constinit std::atomic<rlim_t> local_sockets = 0;
 
-/// Under the usual limit of 1,024 this leaves 384, which is enough for as many ranks on a host. A
-/// new descriptor has the lowest free number, so that number also shows how many others are open.
+/// Half of the usual 1,024 is enough for 256 ranks on a host, even while their calls cross. A new
+/// descriptor has the lowest free number, so that number also shows how many others are open.
 bool is_beyond_ration(int descriptor) {
   rlimit limit = {};
   getrlimit(RLIMIT_NOFILE, &limit);
-  const rlim_t eighth = limit.rlim_cur / 8;
-  return local_sockets > std::min(3 * eighth, kMostLocalSockets) ||
-         std::cmp_greater_equal(descriptor, 6 * eighth);
+  const rlim_t quarter = limit.rlim_cur / 4;
+  return local_sockets > std::min(2 * quarter, kMostLocalSockets) ||
+         std::cmp_greater_equal(descriptor, 3 * quarter);
 }
 
 Failure socket_failed(int error_number = errno) { return fail(FI_WEFT_E_SYSTEM, error_number); }

@@ -41,10 +41,13 @@ Result<SharedPages> SharedPages::of(const Descriptor& file, size_t size, size_t 
   return pages;
 }
 
-bool SharedPages::extend(size_t length) {
+bool SharedPages::extend_for_reading(size_t length) {
+  const size_t writable = range_.pages().size();
   void* address = mremap(&as<std::byte>(), size(), length, MREMAP_MAYMOVE);
-  if (address != MAP_FAILED) range_ = Range::of(address, length);
-  return address != MAP_FAILED;
+  if (address == MAP_FAILED) return false;
+  range_ = Range::of(address, length);
+  mprotect(&as<std::byte>() + writable, length - writable, PROT_READ);
+  return true;
 }
 
 }  // namespace weft

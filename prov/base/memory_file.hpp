@@ -22,8 +22,8 @@ class SharedPages {
 
   /// Maps `length` bytes. It refuses a file that could ever be shorter than `size`.
   static Result<SharedPages> of(const Descriptor& file, size_t size, size_t length);
-  /// Maps more of the file, perhaps at another address.
-  bool extend(size_t length);
+  /// Maps more of the file, perhaps at another address. Only what it had before can be written.
+  bool extend_for_reading(size_t length);
 
   template <typename T>
   T& as() const {

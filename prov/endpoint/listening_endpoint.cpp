@@ -44,11 +44,13 @@ Result<> ListeningEndpoint::set_name(const Address& address) {
 }
 
 Result<std::unique_ptr<EngineContext>> ListeningEndpoint::open_engine_context(
-    std::shared_ptr<EngineWorker> shared, uint8_t index, rc::ConnectionObserver* observer) {
+    std::shared_ptr<EngineWorker> shared, uint8_t index, bool permits_sharing,
+    rc::ConnectionObserver* observer) {
+  permits_sharing &= permits_shared_memory();
   WEFT_TRY(ListeningEndpoint::name());
   if (shared == nullptr) {
     EngineWorker::Shape shape = shape_of(domain(), info(), false);
-    shape.shares_memory &= permits_shared_memory();
+    shape.shares_memory &= permits_sharing;
     shared = WEFT_TRY(EngineWorker::open(domain(), shape));
   }
   const uint64_t wanted = capabilities();
@@ -71,7 +73,7 @@ Result<std::unique_ptr<EngineContext>> ListeningEndpoint::open_engine_context(
       });
   engine_context->start();
   // First, so that a peer which finds us through the device would have found this too.
-  if (observer == nullptr && permits_shared_memory()) engine_context->shm_lanes().listen();
+  if (observer == nullptr && permits_sharing) engine_context->shm_lanes().listen();
   WEFT_TRY(listener_.listen());
   return engine_context;
 }
@@ -112,7 +114,7 @@ void ContextOptions::apply(EngineContext& engine_context) const {
 Result<Endpoint::Started> SingleEndpoint::start_context(rc::ConnectionObserver* observer) {
   WEFT_TRY(shared_.check(info()));
   auto engine_context = WEFT_TRY(open_engine_context(
-      std::static_pointer_cast<EngineWorker>(shared_.receive_path()), 0, observer));
+      std::static_pointer_cast<EngineWorker>(shared_.receive_path()), 0, true, observer));
   WEFT_TRY(engine_context->attach(bindings_, protocol::kBothSides));
   options_.apply(*engine_context);
   context_ = std::move(engine_context);

@@ -19,8 +19,9 @@ class ListeningEndpoint : public Endpoint {
                     void* context);
 
   /// Opens the context with this index, in a worker of its own if `shared` is null.
+  /// `permits_sharing` is the context's own FI_OPT_SHARED_MEMORY_PERMITTED.
   Result<std::unique_ptr<EngineContext>> open_engine_context(
-      std::shared_ptr<EngineWorker> shared, uint8_t index,
+      std::shared_ptr<EngineWorker> shared, uint8_t index, bool permits_sharing,
       rc::ConnectionObserver* observer = nullptr);
 
   rc::Listener listener_;

@@ -39,13 +39,13 @@ class ScalableEndpoint final : public ListeningEndpoint, DataPath {
 
   Place& place(uint8_t index) { return places_[index]; }
 
-  Result<EngineContext*> engine_context(uint8_t index) {
+  Result<EngineContext*> engine_context(uint8_t index, bool permits_sharing) {
     // A context may be enabled before its endpoint is.
     if (!bindings_.addresses) return refuse(FI_ENOAV, "a scalable endpoint needs an AV");
     Place& place = places_[index];
     context_closed_.wait(domain().control_lock(), [&] { return !place.is_closing; });
     if (place.engine_context == nullptr)
-      place.engine_context = WEFT_TRY(open_engine_context(nullptr, index));
+      place.engine_context = WEFT_TRY(open_engine_context(nullptr, index, permits_sharing));
     return place.engine_context.get();
   }
 
@@ -119,7 +119,8 @@ class Context final : public Endpoint {
 
  private:
   Result<Started> start() override {
-    EngineContext& engine_context = *WEFT_TRY(scalable_->engine_context(index_));
+    EngineContext& engine_context =
+        *WEFT_TRY(scalable_->engine_context(index_, permits_shared_memory()));
     WEFT_TRY(engine_context.attach(bindings_, side_));
     options_.apply(engine_context);
     if (!permits_shared_memory()) forbid_shared_memory();

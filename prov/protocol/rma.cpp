@@ -115,6 +115,7 @@ bool RmaRequest::use_device() {
                     : lane.put(local, remote, offset, delivery)))
       return false;
     note_start();
+    if (error) return true;
   }
   // The device acknowledges a write that it may not have placed yet.
   if (is_flush_due && !lane.flush(*this)) return false;

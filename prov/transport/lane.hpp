@@ -94,7 +94,8 @@ class LaneUser {
   virtual void on_complete(Tracker& tracker, Error error) = 0;
   /// The end of a request that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
-  /// A concrete user may hide this with one that the short path can inline.
+  /// A concrete user may hide these two with ones that the short path can inline.
+  static bool try_receive(const wire::Header& /*header*/, wire::Bytes /*payload*/) { return false; }
   void on_success(const Report& report) { on_report(report, {}); }
   /// A put of unknown fate couldn't be repeated. What was behind it has failed, and so must all
   /// that the user has yet to send, apart from replies.
@@ -190,7 +191,8 @@ class Lane : public Hook<Runnable>, Immovable {
 
   virtual bool send(const OutgoingFrame& frame, Delivery delivery) = 0;
   /// These move the bytes at `offset`, as many as one request takes, and add those to `offset`.
-  /// `local` of a get must last until it is complete.
+  /// `local` of a get must last until it is complete. One that fails at once only sets its
+  /// tracker's error.
   virtual bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
   virtual bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
   /// Completes when all that was sent before it has arrived, and its puts are in the peer's memory.
@@ -282,6 +284,8 @@ class Interface : Immovable {
   void set_guest(Guest& guest) { guest_ = &guest; }
   /// Has the guest read its mail, and wakes the worker for that. From any thread.
   virtual void post_guest_mail() = 0;
+  /// For the guest: makes progress until all that had arrived before this call has been taken.
+  virtual void take_arrivals() = 0;
 
   bool has_deferred() const { return has_deferred_; }
   void wake(Lane& lane) {

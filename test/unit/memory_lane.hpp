@@ -79,6 +79,7 @@ class MemoryInterface final : public transport::Interface {
   }
   void read_mail() override {}
   void post_guest_mail() override {}
+  void take_arrivals() override {}
 
  private:
   void run_lanes() override;

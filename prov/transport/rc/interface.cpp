@@ -119,6 +119,11 @@ bool Interface::progress_with_chores() noexcept {
   return count == 0;
 }
 
+void Interface::take_arrivals() {
+  for (int left = batches_in_full_queue(); left != 0 && !progress_with_chores(); --left) {
+  }
+}
+
 void Interface::keep_untaken(const ibv_wc* first, int count) noexcept {
   std::memmove(completions_.data(), first, count * sizeof *first);
   untaken_ = count;
@@ -263,7 +268,7 @@ void Interface::read_mail() {
   if ((mail & kNews) != 0) read_news();
   if ((mail & kForGuest) != 0) guest_->read_mail();
   if ((mail & kTick) != 0) {
-    tick_due_in_ = events_.queue().get()->cqe / kBatch + 1;
+    tick_due_in_ = batches_in_full_queue();
     has_chores_ = true;
   }
   if ((mail & kKeepalive) != 0) probe_idle_links();

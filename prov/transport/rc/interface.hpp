@@ -42,6 +42,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
     return cache_.acquire(address, length, use, voucher);
   }
   void read_mail() override;
+  void take_arrivals() override;
   void post_guest_mail() override { events_.send_mail(kForGuest); }
 
   // ---- For the lanes
@@ -98,6 +99,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4, kShortage = 8, kForGuest = 16 };
 
   Result<> open_queues();
+  int batches_in_full_queue() const { return events_.queue().get()->cqe / kBatch + 1; }
   void read_news();
   bool progress_with_chores() noexcept;
   template <typename User>

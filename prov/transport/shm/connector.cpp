@@ -12,34 +12,39 @@ namespace weft::shm {
 namespace {
 
 /// A user may have only as many descriptors on their way as one process may have open, and a job
-/// that starts passes that for a moment.
-constexpr Milliseconds kRetryPause = 10;
-constexpr uint16_t kMostRetries = 500;
+/// that starts may pass that for a moment. The pause doubles, and all come to 8 s.
+constexpr Milliseconds kFirstPause = 2;
+constexpr uint8_t kMostRetries = 12;
 
-constexpr std::byte kConfirmation{'C'};
+/// What the last two steps say.
+constexpr std::byte kAgreed{'A'};
 
 template <typename T>
 std::span<std::byte> room_of(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
-/// The first of `files` is the sender's commons.
-Result<SharedPages> receive_hello(const LocalSocket& socket, Hello& hello,
-                                  std::span<Descriptor> files) {
+Result<> receive_hello(const LocalSocket& socket, Hello& hello, std::span<Descriptor> files) {
   WEFT_TRY(socket.receive(room_of(hello), files));
   if (hello.magic != Hello::kMagic) return fail(FI_WEFT_E_WIRE_VERSION, hello.magic[2]);
   if (hello.doorbell_bit >= kDoorbellBits || hello.context >= transport::kContextLimit)
     return fail(FI_WEFT_E_MALFORMED);
-  return SharedPages::of(files.front(), sizeof(Commons), offsetof(Commons, buffers));
+  return {};
+}
+
+Result<SharedPages> map_doorbell(const Descriptor& commons) {
+  return SharedPages::of(commons, sizeof(Commons), offsetof(Commons, buffers));
+}
+
+Result<SharedPages> map_segment(const Descriptor& segment) {
+  return SharedPages::of(segment, sizeof(Segment), sizeof(Segment));
 }
 
 }  // namespace
 
 Result<Call> Call::receive(LocalSocket& socket) {
   Call call;
-  std::array<Descriptor, 2> files;
-  call.commons = WEFT_TRY(receive_hello(socket, call.hello, files));
-  call.segment = WEFT_TRY(SharedPages::of(files.back(), sizeof(Segment), sizeof(Segment)));
+  WEFT_TRY(receive_hello(socket, call.hello, {}));
   call.caller = {WEFT_TRY(Address::from(call.hello.address.data())), call.hello.context};
   call.socket = std::move(socket);
   return call;
@@ -52,7 +57,7 @@ Connector::Connector(LaneFactory& factory, Lane& lane, const PeerKey& key)
       token_(random_number()),
       watch_(verbs::DescriptorWatch::calling<&Connector::on_readable>(factory.interface().events(),
                                                                       *this)),
-      timer_(verbs::Timer::calling<&Connector::send_hello>(factory.interface().events(), *this)) {
+      timer_(verbs::Timer::calling<&Connector::speak>(factory.interface().events(), *this)) {
   factory.interface().post_news(*this);
 }
 
@@ -64,70 +69,75 @@ Connector::~Connector() {
 void Connector::enter(State state) {
   state_ = state;
   if (state >= State::kEstablished) rival_ = {};
-  if (state >= State::kDeclined) {
-    watch_.stop();
-    timer_.stop();
-    SetHook::unlink();
-  }
+  if (state >= State::kDeclined) SetHook::unlink();
   factory_.interface().post_news(*this);
 }
 
 LocalSocket Connector::close() {
-  if (socket_ && state_ >= State::kEstablished && state_ != State::kDeclined)
-    factory_.interface().forget(socket_);
   enter(State::kHungUp);
   unlist<WithNews>(*this);
-  if (socket_) socket_.hang_up();
+  return hang_up();
+}
+
+LocalSocket Connector::hang_up() {
+  watch_.stop();
+  timer_.stop();
   segment_file_ = {};
+  if (!socket_) return {};
+  factory_.interface().forget(socket_);
+  socket_.hang_up();
   return std::move(socket_);
 }
 
-void Connector::call(LocalSocket socket) {
-  const Result<> made = [&]() -> Result<> {
-    segment_file_ = WEFT_TRY(create_memory_file("weft-pair", sizeof(Segment)));
-    segment_ = WEFT_TRY(SharedPages::of(segment_file_, sizeof(Segment), sizeof(Segment)));
-    return {};
-  }();
-  made ? start(State::kCalling, std::move(socket)) : decline(made.error());
-}
+// A call brings no descriptors, so none pile up at a peer that is stopped. Each end makes ready all
+// that can fail before its last word, so once either may write, the other is sure to read.
+
+void Connector::call(LocalSocket socket) { start(State::kCalling, std::move(socket)); }
 
 void Connector::answer(Call call) {
-  // Before the answer, so that the peer can tell our call from that of a new lane.
-  watch_.stop();
-  timer_.stop();
-  if (socket_) socket_.hang_up();
-  segment_file_ = {};
+  hang_up();  // Before the answer, so that the peer can tell our call from that of a new lane.
   side_ = 1;
   peer_hello_ = call.hello;
-  segment_ = std::move(call.segment);
-  peer_commons_ = std::move(call.commons);
   start(State::kAnswering, std::move(call.socket));
 }
 
 void Connector::start(State state, LocalSocket socket) {
   state_ = state;
   socket_ = std::move(socket);
-  const Result<> watched = watch_.start(socket_.descriptor());
-  watched ? send_hello() : decline(watched.error());
+  const Result<> started = [this]() -> Result<> {
+    WEFT_TRY(factory_.interface().make_room_for(socket_));
+    if (state_ == State::kAnswering) {
+      segment_file_ = WEFT_TRY(create_memory_file("weft-pair", sizeof(Segment)));
+      segment_ = WEFT_TRY(map_segment(segment_file_));
+    }
+    return watch_.start(socket_.descriptor());
+  }();
+  started ? speak() : decline(started.error());
 }
 
-void Connector::send_hello() {
+void Connector::speak() {
+  const int files[] = {factory_.interface().commons_file(), segment_file_.get()};
+  const Result<> sent = state_ == State::kCalling ? send_hello({})
+                        : state_ == State::kAnswering
+                            ? send_hello(files)
+                            : socket_.send(wire::bytes_of(kAgreed), std::span(files).first(1));
+  if (sent) {
+    segment_file_ = {};
+  } else if (sent.error().detail() == ETOOMANYREFS && retries_ < kMostRetries) {
+    timer_.start(kFirstPause << retries_++);
+  } else {
+    decline(sent.error());
+  }
+}
+
+Result<> Connector::send_hello(std::span<const int> files) const {
   Hello hello = {.features = factory_.options().rma_by_message ? Hello::kRmaByMessage : uint8_t{0},
                  .context = factory_.options().context,
                  .doorbell_bit = lane_.doorbell_bit(),
                  .token = token_,
                  .token_address = reinterpret_cast<uintptr_t>(&token_)};
   std::memcpy(hello.address.data(), factory_.address().get(), factory_.address().size());
-  const int files[] = {factory_.interface().commons_file(), segment_file_.get()};
-  const Result<> sent =
-      socket_.send(wire::bytes_of(hello), std::span(files, state_ == State::kCalling ? 2 : 1));
-  if (sent) {
-    segment_file_ = {};
-  } else if (sent.error().detail() == ETOOMANYREFS && ++retries_ < kMostRetries) {
-    timer_.start(kRetryPause);
-  } else {
-    decline(sent.error());
-  }
+  return socket_.send(wire::bytes_of(hello), files);
 }
 
 void Connector::on_readable() {
@@ -135,42 +145,52 @@ void Connector::on_readable() {
     // So that the short path stops writing at once, and not only after the next progress.
     Departure none = Departure::kNone;
     segment().signals[1 - side_].departure.compare_exchange_strong(none, Departure::kGone);
+    watch_.stop();
     return enter(State::kHungUp);
   }
-  const Result<> taken = state_ == State::kCalling ? take_answer() : take_confirmation();
-  if (!taken && taken.error().detail() != EAGAIN) decline(taken.error());
+  const bool is_last_step = state_ != State::kCalling;
+  const Result<> taken = state_ == State::kCalling     ? take_answer()
+                         : state_ == State::kAnswering ? take_confirmation()
+                                                       : take_word({});
+  if (!taken) return decline(taken.error());
+  is_last_step ? establish() : speak();
 }
 
 Result<> Connector::take_answer() {
-  Descriptor file;
-  peer_commons_ = WEFT_TRY(receive_hello(socket_, peer_hello_, {&file, 1}));
-  WEFT_TRY(establish());
-  // If this fails, the peer must not take the silence for a slow caller.
-  if (!socket_.send(wire::bytes_of(kConfirmation))) socket_.hang_up();
+  std::array<Descriptor, 2> files;
+  WEFT_TRY(receive_hello(socket_, peer_hello_, files));
+  peer_commons_ = WEFT_TRY(map_doorbell(files.front()));
+  segment_ = WEFT_TRY(map_segment(files.back()));
+  state_ = State::kConfirming;
   return {};
+}
+
+Result<> Connector::take_word(std::span<Descriptor> files) const {
+  std::byte word{};
+  WEFT_TRY(socket_.receive(room_of(word), files));
+  return word == kAgreed ? Result<>() : fail(FI_WEFT_E_MALFORMED);
 }
 
 Result<> Connector::take_confirmation() {
-  std::byte word{};
-  WEFT_TRY(socket_.receive(room_of(word)));
-  if (word != kConfirmation) return fail(FI_WEFT_E_MALFORMED);
-  return establish();
+  Descriptor commons;
+  WEFT_TRY(take_word({&commons, 1}));
+  peer_commons_ = WEFT_TRY(map_doorbell(commons));
+  return socket_.send(wire::bytes_of(kAgreed));
 }
 
 /// From here on, what the peer sends is for the worker, and only wakes it.
-Result<> Connector::establish() {
-  WEFT_TRY(factory_.interface().sleep_on(socket_));
+void Connector::establish() {
+  timer_.stop();
   watch_.await_hang_up();
+  factory_.interface().sleep_on(socket_);
   enter(State::kEstablished);
-  return {};
 }
 
 void Connector::decline(Error reason) {
   WEFT_INFO("no memory is shared with %s: %s", key_.address.text().c_str(),
             reason.sentence().c_str());
+  hang_up();
   enter(State::kDeclined);
-  socket_ = {};
-  segment_file_ = {};
 }
 
 }  // namespace weft::shm

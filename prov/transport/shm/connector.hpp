@@ -23,15 +23,13 @@ struct PeerKey {
   uint8_t context = 0;
 };
 
-/// A call whose hello has come, and whose memory has been mapped.
+/// A call whose hello has come.
 struct Call {
   static Result<Call> receive(LocalSocket& socket);
 
   LocalSocket socket;
   Hello hello;
   PeerKey caller;
-  SharedPages segment;
-  SharedPages commons;
 };
 
 /// Used under the control mutex, which the destructor takes itself. Once it is established, the
@@ -40,8 +38,9 @@ class Connector final : public SetHook, public Hook<WithNews>, Immovable {
  public:
   enum class State : uint8_t {
     kIdle,
-    kCalling,      ///< It waits for the answer.
-    kAnswering,    ///< It waits for the caller to confirm.
+    kCalling,      ///< Its hello is out.
+    kAnswering,    ///< Its hello is out in answer, with its commons and the segment.
+    kConfirming,   ///< The caller has both, and has sent its own commons.
     kEstablished,  ///< Either end may write.
     kDeclined,     ///< It was never established, so the device can take its place.
     kHungUp,
@@ -59,7 +58,7 @@ class Connector final : public SetHook, public Hook<WithNews>, Immovable {
   void answer(Call call);
   /// Our own call takes precedence. The peer's waits unanswered, until the peer has answered ours.
   void hold(Call call) { rival_ = std::move(call.socket); }
-  /// Hangs up, and gives the socket away.
+  /// For good. It gives the socket away.
   LocalSocket close();
 
   const LocalSocket& socket() const { return socket_; }
@@ -72,12 +71,15 @@ class Connector final : public SetHook, public Hook<WithNews>, Immovable {
 
  private:
   void enter(State state);
+  LocalSocket hang_up();
   void start(State state, LocalSocket socket);
-  void send_hello();
+  void speak();
+  Result<> send_hello(std::span<const int> files) const;
   void on_readable();
   Result<> take_answer();
+  Result<> take_word(std::span<Descriptor> files) const;
   Result<> take_confirmation();
-  Result<> establish();
+  void establish();
   void decline(Error reason);
 
   LaneFactory& factory_;
@@ -85,7 +87,7 @@ class Connector final : public SetHook, public Hook<WithNews>, Immovable {
   PeerKey key_;
   State state_ = State::kIdle;
   uint8_t side_ = 0;
-  uint16_t retries_ = 0;
+  uint8_t retries_ = 0;
   uint64_t token_;
   Hello peer_hello_;
   Descriptor segment_file_;  // Until the hello has taken it along.

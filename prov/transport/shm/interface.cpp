@@ -13,6 +13,9 @@ namespace {
 /// How often every ring is checked for damage that hides its records.
 constexpr Milliseconds kLongestAuditPeriod = 10'000;
 
+/// The label of a socket that only the event thread may read. Others have their descriptor.
+constexpr uint64_t kStillConnecting = UINT64_MAX;
+
 }  // namespace
 
 Interface::Interface(Domain& domain, transport::Interface& host)
@@ -49,6 +52,12 @@ void Interface::remove(Lane& lane) {
   (void)std::ranges::remove(watched_, &lane);
 }
 
+void Interface::poll_device() {
+  awaits_device_ = false;
+  host_.take_arrivals();
+  ++device_rounds_;
+}
+
 // A peer publishes a record and then looks whether it is watched, with no fence in between, since
 // that would cost as much as the rest of its send. So a record may still be on its way to memory
 // when we stop watching, and its writer may never ring. Therefore a lane that loses its place is
@@ -70,8 +79,12 @@ void Interface::watch(Lane& lane) {
 
 // ---- Sleeping
 
-Result<> Interface::sleep_on(const LocalSocket& socket) const {
-  return sockets_.add(socket.descriptor(), Poller::Event::kReadable, socket.descriptor());
+Result<> Interface::make_room_for(const LocalSocket& socket) const {
+  return sockets_.add(socket.descriptor(), Poller::Event::kHungUp, kStillConnecting);
+}
+
+void Interface::sleep_on(const LocalSocket& socket) const {
+  sockets_.change(socket.descriptor(), Poller::Event::kReadable, socket.descriptor());
 }
 
 void Interface::prepare_to_sleep() {
@@ -83,6 +96,7 @@ void Interface::prepare_to_sleep() {
   // A peer wakes us once for each sleep, so its byte for the next one must not be taken here.
   std::array<uint64_t, Poller::kMostReady> ready = {};
   for (const uint64_t socket : sockets_.take(ready)) {
+    if (socket == kStillConnecting) continue;
     for (std::byte byte{}; recv(static_cast<int>(socket), &byte, 1, MSG_DONTWAIT) > 0;) {
     }
   }

@@ -44,6 +44,9 @@ class Interface final : public transport::Guest, Immovable {
   void remove(Lane& lane);
   /// Has the next poll visit the lane.
   void look_at(const Lane& lane) { due_ |= uint64_t{1} << lane.doorbell_bit(); }
+  /// Has the next poll first take all that the device has brought. device_rounds() then changes.
+  void await_device() { awaits_device_ = true; }
+  uint32_t device_rounds() const { return device_rounds_; }
 
   // ---- Under the control mutex
 
@@ -51,8 +54,10 @@ class Interface final : public transport::Guest, Immovable {
   int commons_file() const { return commons_file_.get(); }
   uint8_t next_doorbell_bit() { return next_bit_++ % kDoorbellBits; }
   void post_news(Connector& connector);
+  /// So that sleep_on() can't fail.
+  Result<> make_room_for(const LocalSocket& socket) const;
   /// Has whatever comes on the socket wake the worker.
-  Result<> sleep_on(const LocalSocket& socket) const;
+  void sleep_on(const LocalSocket& socket) const;
   void forget(const LocalSocket& socket) const { sockets_.remove(socket.descriptor()); }
 
  private:
@@ -63,6 +68,7 @@ class Interface final : public transport::Guest, Immovable {
   Doorbell& doorbell() const { return commons_.as<Commons>().doorbell; }
   template <typename User>
   [[gnu::noinline]] void answer_doorbell() noexcept;
+  void poll_device();
   void watch(Lane& lane);
   void prepare_to_sleep();
   void on_audit_timer();
@@ -73,6 +79,8 @@ class Interface final : public transport::Guest, Immovable {
   std::array<Lane*, kMostWatched + 1> watched_ = {};  // It ends with a null.
   size_t next_to_leave_ = 0;
   uint32_t sleeps_ = 0;
+  uint32_t device_rounds_ = 0;
+  bool awaits_device_ = false;
   Pool<Receipt> receipts_;
 
   Domain& domain_;

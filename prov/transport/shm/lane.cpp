@@ -49,6 +49,11 @@ void Lane::choose(Patience patience) {
 }
 
 void Lane::follow_connector() {
+  // The mail may be as old as the application's last progress.
+  {
+    const auto lock = local_.events().lock();
+    news_ = connector_.state();
+  }
   if (news_ == News::kDeclined) return make_way();
   if (news_ < News::kEstablished) {
     if (deadline_ == kForever || now() < deadline_) return;
@@ -101,7 +106,9 @@ void Lane::serve_user() {
   const bool has_buffers = buffers_ != 0 || local_.buffers().has_one_for(buffers_);
   terms_.fragment_size = sizeof(wire::Header) + (has_buffers ? kBufferSize : kLongestInRecord);
   const bool is_clear = user_->on_writable() && !verdict_;
-  short_limit_ = !is_clear ? 0 : loopback_.have_puts_landed() ? kForAll : kForRma;
+  if (is_clear) loopback_.forget_refusal();
+  const bool has_caught_up = loopback_.have_puts_landed() && !has_sent_by_device_;
+  short_limit_ = !is_clear ? 0 : has_caught_up ? kForAll : kForRma;
 }
 
 void Lane::retry_at_tick() {
@@ -142,6 +149,8 @@ bool Lane::has(Pending what) const {
     case Pending::kCompletions:
       return !receipts_.empty() || loopback_.has(what);
     case Pending::kAnything:
+      // We send while the loopback is under repair, when what it has isn't with the device.
+      return loopback_.has(what) || loopback_.has(Pending::kCompletions);
     case Pending::kMustDrain:
       return loopback_.has(what);
   }
@@ -172,53 +181,49 @@ bool Lane::say_goodbye() {
 
 void Lane::check_departure() {
   const Departure departure = peer_->departure.load(std::memory_order_acquire);
-  if (departure == Departure::kNone && news_ != News::kHungUp) [[likely]]
+  if (departure < Departure::kClosed && news_ != News::kHungUp) [[likely]]
     return;
   if (departure > Departure::kGone) return reject("its state has been overwritten");
+  if (reader_.has_lost_record()) return reject("a record in its ring has been overwritten");
+  if (reader_.has_record()) return local_.look_at(*this);
   // The same codes as over the device, where a dead peer is known by its missing listener.
-  end_after_reading(
-      Error(departure == Departure::kClosed ? FI_WEFT_E_PEER_CLOSED : FI_WEFT_E_NO_LISTENER));
+  end_soon(Error(departure == Departure::kClosed ? FI_WEFT_E_PEER_CLOSED : FI_WEFT_E_NO_LISTENER));
 }
 
-void Lane::end_after_reading(Error reason) {
+void Lane::end_soon(Error reason) {
   if (state_ != State::kReady || verdict_) return;
   verdict_ = reason;
-  last_position_ = reader_.claimed();
   close_short_path();
   local_.look_at(*this);
 }
 
-void Lane::end_if_read() {
-  if (!is_rejected_ && !has_reached(reader_.position(), last_position_)) {
-    if (reader_.has_record()) return local_.look_at(*this);
-    reject("a record in its ring has been overwritten");
-  }
-  end(verdict_);
-}
-
 void Lane::end(Error reason) {
   if (ending_) return;
-  const bool was_ready = state_ == State::kReady;
-  if (was_ready) {
-    if (!is_rejected_ && is_waiting_) hear();
-    recall_loans();
-    own_->departure.store(has_said_goodbye_ ? Departure::kClosed : Departure::kGone);
-    if (peer_->departure.load() == Departure::kClosed && !is_rejected_)
-      reason = Error(FI_WEFT_E_PEER_CLOSED);
-  }
-  ending_ = reason;
-  state_ = State::kEnding;
   close_short_path();
+  const bool was_ready = std::exchange(state_, State::kEnding) == State::kReady;
+  const Departure peers = was_ready ? leave() : Departure::kNone;
+  ending_ = peers == Departure::kClosed ? Error(FI_WEFT_E_PEER_CLOSED) : reason;
   local_.remove(*this);
+  if (peers >= Departure::kClosed) local_.buffers().collect_all(buffers_);
+  if (buffers_ != 0) want_tick();
   {
     const auto lock = local_.events().lock();
-    if (was_ready && has_peer_left() && !is_rejected_) local_.buffers().collect_all(buffers_);
-    if (buffers_ != 0) want_tick();
     local_.buffers().keep_until_hang_up(buffers_, connector_.close());
   }
   user_->on_ending();
-  if (loopback_.is_live()) loopback_.lane()->end(reason);
+  if (loopback_.is_live()) loopback_.lane()->end(ending_);
   finish_ending();
+}
+
+/// Takes what the peer has written, which it counts as arrived, and then departs. The result is the
+/// peer's own departure, as far as it is believed.
+Departure Lane::leave() {
+  own_->departure.store(Departure::kLeaving);
+  take_last_frames();
+  if (!is_rejected_ && is_waiting_) hear();
+  own_->recalls.exchange(++recalls_);
+  own_->departure.store(has_said_goodbye_ ? Departure::kClosed : Departure::kGone);
+  return is_rejected_ ? Departure::kNone : peer_->departure.load();
 }
 
 void Lane::abandon(Error reason) {

@@ -95,8 +95,8 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
 
   void serve_user();
   void retry_at_tick();
-  /// Ends it, once it has taken what the peer has written so far.
-  void end_after_reading(Error reason);
+  /// At the next poll.
+  void end_soon(Error reason);
   void finish_ending();
 
  private:
@@ -140,18 +140,21 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   [[gnu::noinline]] void ring_doorbell();
   [[gnu::noinline]] void hear();
   void complete(Receipt& receipt, Error error);
+  bool catch_up_with_device();
   void note_put();
 
   // receiving.cpp
   std::optional<wire::Bytes> payload_of(const Reader::Frame& frame);
   bool hand_up(const wire::Header& header, wire::Bytes rest) noexcept;
+  bool pass_marker();
+  void take_last_frames();
   [[gnu::cold]] void reject(const char* reason);
 
   // lane.cpp
   void follow_connector();
   void make_way();
   void check_departure();
-  void end_if_read();
+  Departure leave();
 
   // What a small message touches comes first.
   Reader reader_;
@@ -170,14 +173,16 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   bool is_watched_ = false;
   bool is_rejected_ = false;  // The peer broke the protocol, so nothing more from it is believed.
   bool has_said_goodbye_ = false;
+  bool has_sent_by_device_ = false;  // A frame, since the last one in the ring.
+  bool has_warned_of_mapping_ = false;
   bool may_copy_loans_ = true;
   std::optional<Patience> patience_;  // Once it is chosen.
   uint32_t rings_ = 0;
-  uint32_t rings_since_ = 0;    // A value of our own doorbell's `sleeps`, and
-  uint32_t woken_for_ = 0;      // one of the peer's.
-  uint32_t last_position_ = 0;  // That is to be read before verdict_ ends the lane.
+  uint32_t rings_since_ = 0;               // A value of our own doorbell's `sleeps`, and
+  uint32_t woken_for_ = 0;                 // one of the peer's.
+  std::optional<uint32_t> awaited_round_;  // Of the device, for the marker at hand.
   uint64_t recalls_ = 0;
-  Error verdict_;
+  Error verdict_;                     // That ends it at the next poll.
   Milliseconds deadline_ = kForever;  // For connecting.
   Buffers::Set buffers_ = 0;
   Fifo<Receipt> receipts_;

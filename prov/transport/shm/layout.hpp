@@ -48,13 +48,20 @@ constexpr uint32_t length_in(uint32_t extent) { return extent & UINT16_MAX; }
 constexpr uint32_t record_size(uint32_t length) {
   return (static_cast<uint32_t>(sizeof(Record)) + length + kLine - 1) & -kLine;
 }
+/// The type of the lane's own frame, which says that earlier frames went by the device.
+inline constexpr wire::Type kMarker = wire::Type::kResume;
+
 /// The most that a record holds. Any atomic fits, so no frame ever depends on a buffer.
 inline constexpr uint32_t kLongestInRecord = 36 * kLine - sizeof(Record);
 // Once the reader has given notice of all that it will, the longest record fits behind a wrap.
 static_assert(kNoticeInterval + 2 * record_size(kLongestInRecord) <= kLargeRing);
 
-/// Why an end will neither write nor read again.
-enum class Departure : uint32_t { kNone, kClosed, kGone };
+enum class Departure : uint32_t {
+  kNone,
+  kLeaving,  ///< It reads what is there, and wants no more.
+  kClosed,   ///< It will neither write nor read again, and has said goodbye.
+  kGone,     ///< The same without a goodbye.
+};
 
 /// What one end of a pair tells the other.
 struct Signals {

@@ -9,7 +9,14 @@
 
 namespace weft::shm {
 
+namespace {
+
 using State = Connector::State;
+
+/// After the process has run out of descriptors.
+constexpr Milliseconds kListeningPause = 1000;
+
+}  // namespace
 
 LaneFactory::LaneFactory(Interface& interface, transport::LaneFactory& device,
                          transport::LaneOwner& owner, const Options& options)
@@ -17,13 +24,15 @@ LaneFactory::LaneFactory(Interface& interface, transport::LaneFactory& device,
       device_(device),
       owner_(owner),
       options_(options),
-      watch_(verbs::DescriptorWatch::calling<&LaneFactory::on_caller>(interface.events(), *this)) {}
+      watch_(verbs::DescriptorWatch::calling<&LaneFactory::on_caller>(interface.events(), *this)),
+      timer_(verbs::Timer::calling<&LaneFactory::listen>(interface.events(), *this)) {}
 
 LaneFactory::~LaneFactory() { stop(); }
 
 void LaneFactory::stop() {
   const auto lock = interface_.events().lock();
   is_enabled_ = false;
+  timer_.stop();
   watch_.stop();
   socket_ = {};
   callers_.clear_and_dispose(std::default_delete<Caller>());
@@ -39,16 +48,19 @@ Text LaneFactory::name_of(const PeerKey& key) const {
 
 void LaneFactory::listen() {
   if (!interface_.is_open()) return;
-  subnet_ = interface_.domain().port().subnet();
   const auto lock = interface_.events().lock();
+  subnet_ = interface_.domain().port().subnet();
   const Result<> started = [this]() -> Result<> {
     LocalSocket socket = WEFT_TRY(LocalSocket::listen(name_of(own_key()).c_str()));
     WEFT_TRY(watch_.start(socket.descriptor()));
     socket_ = std::move(socket);
     return {};
   }();
-  is_enabled_ = started.has_value();
-  if (!started) {
+  if (started) {
+    is_enabled_ = true;
+  } else if (is_enabled_) {
+    timer_.start(kListeningPause);
+  } else {
     WEFT_INFO("%s shares no memory: %s", address().text().c_str(),
               started.error().sentence().c_str());
   }
@@ -130,6 +142,7 @@ void LaneFactory::on_caller() {
   // The caller is still in the backlog, and closing is the only way to send it off.
   watch_.stop();
   socket_ = {};
+  timer_.start(kListeningPause);
 }
 
 void LaneFactory::Caller::on_readable() {

@@ -68,10 +68,10 @@ class LaneFactory final : public transport::LaneFactory, Immovable {
   transport::LaneFactory& device_;
   transport::LaneOwner& owner_;
   Options options_;
-  bool is_enabled_ = false;
-  uint64_t subnet_ = 0;
 
   // Under the control mutex.
+  uint64_t subnet_ = 0;
+  bool is_enabled_ = false;
   bool is_accepting_ = false;
   boost::intrusive::set<Connector, boost::intrusive::key_of_value<KeyOf>,
                         boost::intrusive::constant_time_size<false>>
@@ -79,6 +79,7 @@ class LaneFactory final : public transport::LaneFactory, Immovable {
   List<Caller, Caller> callers_;
   LocalSocket socket_;
   verbs::DescriptorWatch watch_;
+  verbs::Timer timer_;
 };
 
 }  // namespace weft::shm

@@ -53,11 +53,28 @@ void Loopback::on_report(const Report& report, Error error) {
 
 void Loopback::on_order_lost(Error error) { owner_.user().on_order_lost(error); }
 
-void Loopback::on_ending() { owner_.end_after_reading(lane_->ending()); }
+void Loopback::on_ending() {
+  if (has_connected_) owner_.end_soon(lane_->ending());
+}
 
 void Loopback::on_ended() {
   has_ended_ = true;
   owner_.finish_ending();
+}
+
+void Loopback::on_disposable() {
+  if (has_connected_) return;
+  refusal_ = lane_->ending();
+  has_ended_ = false;
+  lane_.reset();
+  owner_.wake();
+}
+
+bool Loopback::refuses(const transport::Delivery& delivery) {
+  if (!refusal_ || delivery.tracker == nullptr) return false;
+  delivery.tracker->error = refusal_;
+  has_refused_ = true;
+  return true;
 }
 
 }  // namespace weft::shm

@@ -17,6 +17,15 @@ class Loopback final : transport::LaneUser, transport::LaneOwner, Immovable {
   transport::Lane* lane() const { return lane_.get(); }
   bool has(transport::Lane::Pending what) const { return lane_ != nullptr && lane_->has(what); }
   bool is_live() const { return lane_ != nullptr && !has_ended_; }
+  bool has_connected() const { return has_connected_; }
+
+  /// If the device has just failed to reach the peer, fails a put or a get with that error. The
+  /// peer may only be stopped, so frames go on.
+  bool refuses(const transport::Delivery& delivery);
+  /// Nothing waits any more, so the next put or get may try again.
+  void forget_refusal() {
+    if (std::exchange(has_refused_, false)) refusal_ = {};
+  }
 
   /// The lane, if this is a call of its on_writable(). Otherwise run() will bring that about.
   transport::Lane* in_turn() {
@@ -40,7 +49,7 @@ class Loopback final : transport::LaneUser, transport::LaneOwner, Immovable {
 
   void adopt(std::unique_ptr<transport::Lane> lane) override;
   void on_open() override {}
-  void on_connected() override {}
+  void on_connected() override { has_connected_ = true; }
   bool on_writable() override;
   Result<> on_frame(const wire::Header& header, wire::Bytes rest) override;
   void on_complete(transport::Tracker& tracker, Error error) override;
@@ -50,11 +59,14 @@ class Loopback final : transport::LaneUser, transport::LaneOwner, Immovable {
   void on_ending() override;
   void on_ended() override;
   void on_replaced(transport::Lane* /*successor*/) override {}
-  void on_disposable() override {}
+  void on_disposable() override;
 
   Lane& owner_;
   std::unique_ptr<transport::Lane> lane_;
   transport::Tracker flushes_ = {};
+  Error refusal_;
+  bool has_refused_ = false;
+  bool has_connected_ = false;
   Puts puts_ = Puts::kLanded;
   bool is_turn_ = false;
   bool wants_turn_ = false;

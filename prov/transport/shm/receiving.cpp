@@ -22,12 +22,19 @@ std::optional<wire::Bytes> Lane::payload_of(const Reader::Frame& frame) {
   if (!frame.buffer)
     return wire::Bytes(reinterpret_cast<const std::byte*>(&reader_.next() + 1), frame.length);
   SharedPages& commons = connector_.peer_commons();
-  if (commons.size() != sizeof(Commons) && !commons.extend(sizeof(Commons))) return std::nullopt;
+  if (commons.size() != sizeof(Commons) && !commons.extend_for_reading(sizeof(Commons))) {
+    if (!std::exchange(has_warned_of_mapping_, true)) {
+      WEFT_WARN("messages from %s wait until its buffers can be mapped: %s",
+                address().text().c_str(), strerror(errno));
+    }
+    return std::nullopt;
+  }
   return wire::Bytes(commons.as<Commons>().buffers[*frame.buffer], frame.length);
 }
 
 bool Lane::hand_up(const wire::Header& header, wire::Bytes rest) noexcept try {
   const wire::Type type = wire::type_of(header.control);
+  if (type == kMarker) return pass_marker();
   if (!wire::is_read_once(type)) {
     transport::copy_bytes(local_.scratch(), rest.data(), rest.size());
     rest = {local_.scratch(), rest.size()};
@@ -40,6 +47,24 @@ bool Lane::hand_up(const wire::Header& header, wire::Bytes rest) noexcept try {
   return false;
 } catch (const std::bad_alloc&) {
   return false;
+}
+
+/// False until the frames that the peer sent by the device have been taken.
+bool Lane::pass_marker() {
+  if (state_ != State::kReady) return true;
+  if (!awaited_round_) awaited_round_ = local_.device_rounds() + 1;
+  if (has_reached(local_.device_rounds(), *awaited_round_)) {
+    awaited_round_.reset();
+    return true;
+  }
+  local_.await_device();
+  return false;
+}
+
+void Lane::take_last_frames() {
+  constexpr int kBatchesInRings = (kSmallRing + kLargeRing) / kLine / kBatch + 1;
+  for (int left = kBatchesInRings; left != 0 && !is_rejected_ && reader_.has_record(); --left)
+    take_frames<transport::LaneUser>();
 }
 
 void Lane::reject(const char* reason) {

@@ -61,12 +61,15 @@ bool Lane::try_send(const transport::OutgoingFrame& frame, Delivery delivery) {
 }
 
 bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
-  // Right behind its puts, so that it waits neither for a flush nor for our next progress.
+  // CQ data goes right behind its puts, so that it waits neither for a flush nor for our progress.
   if (wire::type_of(frame.header.control) == wire::Type::kWritten) [[unlikely]] {
     transport::Lane* device = loopback_.in_turn();
-    return device != nullptr && device->send(frame, delivery);
+    if (device == nullptr || !device->send(frame, delivery)) return false;
+    has_sent_by_device_ = true;
+    note_put();
+    return true;
   }
-  if (!delivery.is_reply && !loopback_.have_puts_landed() && !loopback_.land_puts()) return false;
+  if (!delivery.is_reply && !catch_up_with_device()) return false;
   try {
     if (delivery.level == Level::kCounted) local_.receipts().give(local_.receipts().take());
   } catch (const std::bad_alloc&) {
@@ -81,6 +84,14 @@ bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
   if (length > kLongestInRecord && buffers_ == 0 && !takes_buffer(length)) wake();
   is_blocked_ = is_waiting_ = true;
   return false;
+}
+
+/// True once a frame in the ring can overtake nothing that went by the device.
+bool Lane::catch_up_with_device() {
+  if (!loopback_.have_puts_landed() && !loopback_.land_puts()) return false;
+  if (has_sent_by_device_ && !send({{wire::control(kMarker)}}, {.is_reply = true})) return false;
+  has_sent_by_device_ = false;
+  return true;
 }
 
 void Lane::ring_doorbell() {
@@ -142,6 +153,7 @@ bool Lane::try_get(void* local, const Iov::Entry& remote, const Report& report, 
 }
 
 bool Lane::put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
+  if (loopback_.refuses(delivery)) return true;
   transport::Lane* device = loopback_.in_turn();
   if (device == nullptr || !device->put(local, remote, offset, delivery)) return false;
   note_put();
@@ -149,12 +161,13 @@ bool Lane::put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery d
 }
 
 bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
+  if (loopback_.refuses(delivery)) return true;
   transport::Lane* device = loopback_.in_turn();
   return device != nullptr && device->get(local, remote, offset, delivery);
 }
 
 bool Lane::flush(transport::Tracker& tracker) {
-  if (loopback_.lane() == nullptr) return true;
+  if (!loopback_.has_connected()) return true;
   transport::Lane* device = loopback_.in_turn();
   return device != nullptr && device->flush(tracker);
 }

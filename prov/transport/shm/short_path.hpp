@@ -120,12 +120,12 @@ template <typename User>
 bool Lane::visit() {
   if (state_ == State::kConnecting) follow_connector();
   if (state_ != State::kReady) return false;
-  check_departure();
   const uint32_t before = reader_.position() + heard_;
   if (!is_rejected_) poll<User>();
   const bool has_found = reader_.position() + heard_ != before;
+  check_departure();
   if (verdict_) [[unlikely]]
-    end_if_read();
+    end(verdict_);
   return has_found && state_ == State::kReady;
 }
 
@@ -139,10 +139,13 @@ inline void Interface::poll() noexcept {
 
 template <typename User>
 void Interface::answer_doorbell() noexcept {
+  if (awaits_device_) [[unlikely]]
+    poll_device();
   const uint64_t rung = doorbell().rung.exchange(0);
   for (uint64_t bits = rung | std::exchange(due_, 0); bits != 0; bits &= bits - 1) {
     const int bit = std::countr_zero(bits);
     for (auto next = lanes_[bit].begin(); next != lanes_[bit].end();) {
+      if (host_.failure()) return;  // It has ended every lane.
       Lane& lane = *next++;
       // A peer that has rung several times has also woken whoever sleeps, who will arm again.
       if (lane.visit<User>() && (rung >> bit & 1) != 0 &&
