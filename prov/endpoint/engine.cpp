@@ -22,13 +22,15 @@ Result<std::shared_ptr<EngineWorker>> EngineWorker::open(Domain& domain, Shape s
 }
 
 void EngineWorker::progress() noexcept {
-  if (local_.has_lanes()) return progress_both();
-  interface_.progress<protocol::Peer>();
+  if (interface_.is_calm()) return interface_.poll<protocol::Peer>();
+  interface_.has_busy_guest() ? progress_both() : progress_device();
 }
+
+void EngineWorker::progress_device() noexcept { interface_.progress<protocol::Peer>(); }
 
 void EngineWorker::progress_both() noexcept {
   local_.poll<protocol::Peer>();
-  if (interface_.needs_progress()) interface_.progress<protocol::Peer>();
+  if (interface_.needs_progress()) progress_device();
 }
 
 // The device's interface comes first, since it reads the mail of both.

@@ -31,6 +31,7 @@ class EngineWorker final : public protocol::Worker {
   shm::Interface& shm_interface() { return local_; }
 
  private:
+  [[gnu::noinline]] void progress_device() noexcept;
   [[gnu::noinline]] void progress_both() noexcept;
 
   rc::Interface interface_;

@@ -46,8 +46,10 @@ class alignas(kCacheLine) CompletionQueue : public fid_cq, public Object {
   /// True if push() will write straight into a reader's array, and so make no call.
   bool has_room() const { return room_ != 0; }
 
+  /// `kHasRoom` says that the caller has checked that.
+  template <bool kHasRoom = false>
   [[gnu::always_inline]] void push(const Completion& completion) noexcept {
-    if (room_ == 0) [[unlikely]] {
+    if (!kHasRoom && room_ == 0) [[unlikely]] {
       // Field by field, so that the other branch needs no Completion in memory.
       Completion& stored = store_behind();
       stored.context = completion.context;

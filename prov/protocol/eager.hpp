@@ -16,11 +16,11 @@ inline bool EndpointContext::try_send_over(const void* buffer, size_t length, fi
   transport::Lane* lane = known_lane(peer);
   if ((flags & FI_MORE) != 0 || lane == nullptr) [[unlikely]]
     return false;
-  if (lane->is_local())
-    return try_send_on<kIsShort, true>(static_cast<LocalLane&>(*lane), buffer, length, flags, data,
-                                       tag, context);
-  return try_send_on<kIsShort, false>(static_cast<Lane&>(*lane), buffer, length, flags, data, tag,
-                                      context);
+  if (lane->may_post_at_once())
+    return try_send_on<kIsShort, false>(static_cast<Lane&>(*lane), buffer, length, flags, data, tag,
+                                        context);
+  return lane->is_local() && try_send_on<kIsShort, true>(static_cast<LocalLane&>(*lane), buffer,
+                                                         length, flags, data, tag, context);
 }
 
 template <bool kIsShort, bool kIsLocal>
@@ -39,8 +39,12 @@ inline bool EndpointContext::try_send_on(auto& lane, const void* buffer, size_t 
     return false;
 
   const bool is_inline = kIsShort || sizeof(wire::Header) + length <= lane.terms().inline_size;
-  count(is_inline ? statistics_.sent_inline : statistics_.sent_buffered, length);
-  if (kIsLocal) count(statistics_.shm_sent, length);
+  if (kIsLocal && kIsShort) {
+    count(short_local_sends_, length);
+  } else {
+    count(is_inline ? statistics_.sent_inline : statistics_.sent_buffered, length);
+    if (kIsLocal) count(statistics_.shm_sent, length);
+  }
   const wire::Header header = {wire::control(wire::Type::kMessage, wire::flags_of(flags)),
                                static_cast<uint32_t>(data), tag};
   Counter* counter = skips_counter ? nullptr : send_counter_;
@@ -134,32 +138,39 @@ inline void ReceiveQueue::recycle(Unexpected& message) {
 
 // ---- Receiving
 
+template <bool kIsLean>
 inline bool Peer::try_receive(const wire::Header& header, wire::Bytes payload) {
-  return plain_queue_ != nullptr && worker_.receives().try_deliver(*this, header, payload);
+  if (plain_queue_ == nullptr || (kIsLean && !plain_queue_->has_room())) return false;
+  return worker_.receives().try_deliver<kIsLean>(*this, *plain_queue_, header, payload);
 }
 
-inline bool ReceiveQueue::try_deliver(Peer& peer, const wire::Header& header, wire::Bytes payload) {
+template <bool kIsLean>
+inline bool ReceiveQueue::try_deliver(Peer& peer, CompletionQueue& queue,
+                                      const wire::Header& header, wire::Bytes payload) {
   const size_t length = payload.size();
   const bool tagged = __builtin_expect((header.control & wire::kTagged) != 0, true);
   const uint64_t tag = tagged ? header.tag.value() : 0;
   TagMatcher& matcher = matcher_for(tagged);
+  if (kIsLean && (!transport::is_short(length) || !matcher.has_one_kind())) return false;
   auto* receive = static_cast<Receive*>(matcher.find_receive(peer.source(), tag));
   if (receive == nullptr) [[unlikely]]
-    return try_store(peer, header, payload);
+    return !kIsLean && try_store(matcher, peer, header, payload);
   if (!receive->takes_plainly(length)) [[unlikely]]
     return false;
 
   matcher.remove(*receive);
   transport::copy_bytes(receive->buffer, payload.data(), length);
-  peer.plain_queue()->push({
-      .context = receive->context,
-      .flags = receive->flags | ((header.control & wire::kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
-      .length = length,
-      .buffer = receive->buffer,
-      .data = header.data,
-      .tag = tag,
-      .source = peer.reported_source(),
-  });
+  (kIsLean ? queue : *peer.plain_queue())
+      .template push<kIsLean>({
+          .context = receive->context,
+          .flags =
+              receive->flags | ((header.control & wire::kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
+          .length = length,
+          .buffer = receive->buffer,
+          .data = header.data,
+          .tag = tag,
+          .source = peer.reported_source(),
+      });
   receives_.give(*receive);
   return true;
 }

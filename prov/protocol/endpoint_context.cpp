@@ -206,6 +206,10 @@ void EndpointContext::report_event(Error error, uint64_t data) const {
 
 fi_weft_statistics EndpointContext::read_statistics() const {
   fi_weft_statistics statistics = statistics_;
+  for (fi_weft_traffic* traffic : {&statistics.sent_inline, &statistics.shm_sent}) {
+    traffic->messages += short_local_sends_.messages;
+    traffic->bytes += short_local_sends_.bytes;
+  }
   statistics.unmatched_peak = worker_->receives().peak_messages();
   statistics.unmatched_bytes_peak = worker_->receives().peak_bytes();
   statistics.cache_hits = worker_->domain().caches().hits();

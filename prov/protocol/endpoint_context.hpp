@@ -188,6 +188,7 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   CompletionQueue* transmit_queue_ = nullptr;
   CompletionQueue* receive_queue_ = nullptr;
   std::shared_ptr<Worker> worker_;
+  fi_weft_traffic short_local_sends_ = {};  // They count as inline and as shm_sent.
   fi_weft_statistics statistics_ = {};
 
   transport::LaneFactory& lanes_;

@@ -54,7 +54,8 @@ class Peer final : public transport::LaneUser,
   CompletionQueue* plain_queue() const { return plain_queue_; }
   void set_source(Source source, fi_addr_t reported, CompletionQueue* plain_queue);
 
-  // The short path, in eager.hpp.
+  // The short path, in eager.hpp. The lean one declines whatever would take a call.
+  template <bool kIsLean = false>
   [[gnu::always_inline]] bool try_receive(const wire::Header& header, wire::Bytes payload);
   [[gnu::always_inline]] void on_success(const Report& report);
 

@@ -87,8 +87,9 @@ class ReceiveQueue : Immovable {
                                        uint64_t ignore, void* context);
   /// Delivers a whole message to a plain receive with room for it, or stores a short unexpected
   /// one.
-  [[gnu::always_inline]] bool try_deliver(Peer& peer, const wire::Header& header,
-                                          wire::Bytes payload);
+  template <bool kIsLean>
+  [[gnu::always_inline]] bool try_deliver(Peer& peer, CompletionQueue& queue,
+                                          const wire::Header& header, wire::Bytes payload);
 
   // ---- The application's side
 
@@ -162,7 +163,8 @@ class ReceiveQueue : Immovable {
   void release(Receive& shared, CompletionQueue* queue);
 
   // unexpected.cpp
-  bool try_store(Peer& peer, wire::Header header, wire::Bytes payload) noexcept;
+  bool try_store(TagMatcher& matcher, Peer& peer, const wire::Header& header,
+                 wire::Bytes payload) noexcept;
   Unexpected& file(TagMatcher& matcher, Peer& peer, const Envelope& envelope, Unexpected::Form form,
                    size_t size);
   static void destroy(Unexpected* message);

@@ -63,9 +63,11 @@ class TagMatcher : Immovable {
     posted_.at(hash(pattern.source, pattern.tag)).push_back(pattern);
   }
 
+  /// True if find_receive() makes no call.
+  bool has_one_kind() const { return kinds_ <= kUndirected; }
   /// The first receive posted that accepts the message, or null.
   [[gnu::always_inline]] Pattern* find_receive(Source source, uint64_t tag) {
-    if (kinds_ > kUndirected) [[unlikely]]
+    if (!has_one_kind()) [[unlikely]]
       return find_among_kinds(source, tag);
     return find_hashed(kinds_ == kDirected ? source : kAnySource, tag);
   }

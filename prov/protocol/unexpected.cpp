@@ -109,10 +109,10 @@ Unexpected& ReceiveQueue::file(TagMatcher& matcher, Peer& peer, const Envelope& 
 }
 
 /// Declines whatever store() would have to allocate for.
-[[gnu::noinline, gnu::flatten]] bool ReceiveQueue::try_store(Peer& peer, wire::Header header,
+[[gnu::noinline, gnu::flatten]] bool ReceiveQueue::try_store(TagMatcher& matcher, Peer& peer,
+                                                             const wire::Header& header,
                                                              wire::Bytes payload) noexcept {
   const size_t size = payload.size();
-  TagMatcher& matcher = matcher_for((header.control & wire::kTagged) != 0);
   if (size > kAlwaysEager || spare_ == nullptr || !matcher.is_prepared_to_add()) return false;
   Unexpected& message =
       file(matcher, peer, Envelope::of(header, size), Unexpected::Form::kWhole, size);

@@ -95,7 +95,10 @@ class LaneUser {
   /// The end of a request that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
   /// A concrete user may hide these two with ones that the short path can inline.
-  static bool try_receive(const wire::Header& /*header*/, wire::Bytes /*payload*/) { return false; }
+  template <bool kIsLean = false>
+  static bool try_receive(const wire::Header& /*header*/, wire::Bytes /*payload*/) {
+    return false;
+  }
   void on_success(const Report& report) { on_report(report, {}); }
   /// A put of unknown fate couldn't be repeated. What was behind it has failed, and so must all
   /// that the user has yet to send, apart from replies.
@@ -161,7 +164,9 @@ class Lane : public Hook<Runnable>, Immovable {
   /// Whether it is the answering end of a one-way lane, such as that from a context to itself.
   bool is_echo() const { return is_echo_; }
   /// Whether its frames go through shared memory.
-  bool is_local() const { return is_local_; }
+  bool is_local() const { return posted_ == kLocal; }
+  /// The short path's first question, which also tells that the lane isn't local.
+  bool may_post_at_once() const { return posted_ < short_limit_; }
   const Terms& terms() const { return terms_; }
   virtual Costs costs() const { return {}; }
   /// No error while the lane lives.
@@ -243,9 +248,12 @@ class Lane : public Hook<Runnable>, Immovable {
   Lane(Interface& interface, const Address& address, uint8_t peer_context, bool is_echo)
       : interface_(interface), address_(address), peer_context_(peer_context), is_echo_(is_echo) {}
 
+  static constexpr uint32_t kLocal = UINT32_MAX;
+
   /// The short path may send while the lane holds fewer requests than this.
   uint32_t short_limit_ = 0;
-  bool is_local_ = false;
+  /// Requests that are with the device, or kLocal.
+  uint32_t posted_ = 0;
   LaneUser* final_user_ = nullptr;
   LaneUser* user_ = nullptr;
   Interface& interface_;
@@ -282,6 +290,9 @@ class Interface : Immovable {
   virtual void read_mail() = 0;
 
   void set_guest(Guest& guest) { guest_ = &guest; }
+  /// Whether the guest has lanes, and so must be polled.
+  bool has_busy_guest() const { return has_busy_guest_; }
+  void set_guest_busy(bool is_busy) { has_busy_guest_ = is_busy; }
   /// Has the guest read its mail, and wakes the worker for that. From any thread.
   virtual void post_guest_mail() = 0;
   /// For the guest: makes progress until all that had arrived before this call has been taken.
@@ -309,7 +320,9 @@ class Interface : Immovable {
   virtual void run_lanes() = 0;
   virtual void start_ticking() = 0;
 
+  /// Side by side, so that progress tests both at once.
   bool has_chores_ = false;
+  bool has_busy_guest_ = false;
   bool has_deferred_ = false;
   bool is_ticking_ = false;
   List<Lane, Runnable> runnable_;

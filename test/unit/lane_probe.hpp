@@ -69,9 +69,6 @@ class Probe final : public transport::LaneUser {
     post([=, this] { return lane->send({header, body}, delivery); });
   }
 
-  /// It leaves every frame to on_frame().
-  static bool try_receive(const wire::Header& /*header*/, wire::Bytes /*payload*/) { return false; }
-
   std::unique_ptr<transport::Lane> lane;
   std::deque<Buffer> frames;
   std::function<void()> after_frame = [] {};

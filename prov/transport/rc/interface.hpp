@@ -31,11 +31,21 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
 
   template <typename User>
   [[gnu::always_inline]] void progress() noexcept;
+  /// True if there is nothing to do but to poll().
+  bool is_calm() const {
+    uint16_t flags = 0;
+    std::memcpy(&flags, &has_chores_, sizeof flags);
+    return (flags | events_.mail()) == 0;
+  }
+  template <typename User>
+  [[gnu::always_inline]] void poll() noexcept;
   /// As Driver::arm().
   bool arm() noexcept;
   Descriptors descriptors(int guests) const { return events_.descriptors(guests); }
   /// False if progress() would find nothing, whatever the device does.
-  bool needs_progress() const { return has_chores_ || events_.has_mail() || !links_.empty(); }
+  bool needs_progress() const {
+    return (static_cast<size_t>(has_chores_) | events_.mail() | links_.size()) != 0;
+  }
 
   Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
                                    memory::Voucher voucher) override {
@@ -182,6 +192,11 @@ inline void Interface::progress() noexcept {
     progress_with_chores();
     return;
   }
+  poll<User>();
+}
+
+template <typename User>
+inline void Interface::poll() noexcept {
   const int count = events_.queue().poll(completions_.data(), kBatch);
   if (count > 0) return take<User>(count);
   if (count < 0) [[unlikely]]

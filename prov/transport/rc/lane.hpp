@@ -243,7 +243,6 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void fail_everything();
 
   // What a small message touches comes first.
-  uint32_t posted_ = 0;  // Requests on the link.
   uint32_t signal_period_;
   uint32_t until_signal_;      // Requests that may yet go unsignalled.
   uint32_t sent_ = 0;          // Frames, as the peer counts them.

@@ -9,7 +9,7 @@ namespace weft::rc {
 // ---- Posting
 
 inline Packet* Lane::try_reserve(uint64_t /*flags*/) {
-  return posted_ < short_limit_ && take_short_credit() ? pool_.try_take_inline() : nullptr;
+  return may_post_at_once() && take_short_credit() ? pool_.try_take_inline() : nullptr;
 }
 
 inline Packet* Lane::try_reserve(uint64_t /*flags*/, size_t length) {
@@ -27,7 +27,7 @@ inline bool Lane::take_short_credit() {
 }
 
 inline bool Lane::has_short_room() {
-  return posted_ < short_limit_ && !pool_.is_holding_back() &&
+  return may_post_at_once() && !pool_.is_holding_back() &&
          (!pool_.slots_are_scarce() || has_scarce_slot());
 }
 

@@ -41,13 +41,14 @@ void Interface::open() {
 
 void Interface::add(Lane& lane) {
   lanes_[lane.doorbell_bit()].push_back(lane);
+  host_.set_guest_busy(true);
   if (lane_count_++ == 0) host_.want_tick();  // Which starts the audits.
 }
 
 void Interface::remove(Lane& lane) {
   if (!is_listed<OfDoorbell>(lane)) return;
   unlist<OfDoorbell>(lane);
-  --lane_count_;
+  host_.set_guest_busy(--lane_count_ != 0);
   // The null at the end moves up.
   (void)std::ranges::remove(watched_, &lane);
 }

@@ -15,7 +15,7 @@ Lane::Lane(LaneFactory& factory, const PeerKey& key, bool is_echo)
       doorbell_bit_(local_.next_doorbell_bit()),
       factory_(factory),
       connector_(factory, *this, key) {
-  is_local_ = true;
+  posted_ = kLocal;
   terms_ = {.largest_frame = sizeof(wire::Header) + kBufferSize,
             .inline_size = sizeof(wire::Header) + kInlineLimit,
             .copy_size = static_cast<uint32_t>(local_.domain().settings().buffer_size),

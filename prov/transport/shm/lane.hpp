@@ -127,6 +127,8 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   [[gnu::always_inline]] void notify();
   [[gnu::always_inline]] Receipt& await_count();
   template <typename User>
+  [[gnu::always_inline]] bool try_take_short();
+  template <typename User>
   [[gnu::noinline]] void take_frames();
   template <typename User>
   [[gnu::noinline]] bool take_record(uint32_t extent, uint32_t& controls);

@@ -16,7 +16,7 @@ inline constexpr uint32_t kLine = 64;
 /// Processors fetch lines in pairs, so words with different writers lie this far apart.
 inline constexpr size_t kApart = 128;
 
-/// A pair starts with rings that share one page. A direction that fills its own moves to a large
+/// A pair starts with rings that share one page. A busy direction moves to a large
 /// one.
 inline constexpr uint32_t kSmallRing = 1024;
 inline constexpr uint32_t kLargeRing = 8192;
@@ -28,6 +28,8 @@ inline constexpr uint32_t kBufferSize = 16384;
 
 /// The start of a record in a ring. A record takes whole lines.
 struct Record {
+  std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
+  const std::byte* payload() const { return reinterpret_cast<const std::byte*>(this + 1); }
   /// Its low half is the record's position with the lowest bit set, which says that the rest has
   /// been written. Its high half is the record's extent.
   std::atomic<uint64_t> stamp;

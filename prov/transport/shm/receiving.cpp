@@ -19,8 +19,7 @@ constexpr uint64_t kLongestCopy = uint64_t{1} << 30;
 
 /// Empty if the peer's buffers can't be mapped at present.
 std::optional<wire::Bytes> Lane::payload_of(const Reader::Frame& frame) {
-  if (!frame.buffer)
-    return wire::Bytes(reinterpret_cast<const std::byte*>(&reader_.next() + 1), frame.length);
+  if (!frame.buffer) return wire::Bytes(reader_.next().payload(), frame.length);
   SharedPages& commons = connector_.peer_commons();
   if (commons.size() != sizeof(Commons) && !commons.extend_for_reading(sizeof(Commons))) {
     if (!std::exchange(has_warned_of_mapping_, true)) {

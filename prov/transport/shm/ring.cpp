@@ -1,8 +1,13 @@
 #include "transport/shm/ring.hpp"
 
-#include <algorithm>
-
 namespace weft::shm {
+namespace {
+
+/// A direction that has carried this much takes the large ring, in which the writer has to look at
+/// the reader's position less often.
+constexpr uint32_t kQuietTraffic = 16 * kSmallRing;
+
+}  // namespace
 
 bool Writer::hear() {
   const uint32_t read = claimed();
@@ -19,22 +24,23 @@ bool Writer::make_room(uint32_t size) {
     return freed_ + (is_small() ? kSmallRing - kLine : kLargeRing) - position_;
   };
   const uint32_t wasted = size > to_end() ? to_end() : 0;
-  if (wasted + size > room()) {
-    if (!is_small()) return false;
+  if (is_small() && (wasted + size > room() || position_ >= kQuietTraffic)) {
     skip(kGrow);
     freed_ = position_;
+  } else if (wasted + size > room()) {
+    return false;
   } else if (wasted != 0) {
     skip(kWrap);
   }
-  limit_ = position_ + std::min(room(), to_end());
+  limit_ = position_ + room();
   return true;
 }
 
 void Writer::skip(Place place) {
-  // The large ring begins zeroed, so before it there is no old payload to look out for.
-  stamp(record_at(position_), place == kWrap ? position_after(kWrap) : position_,
-        extent_of(place, 0));
+  Record& marker = record();
+  const uint32_t start = position_;
   jump(place);
+  stamp(marker, start, extent_of(place, 0));
 }
 
 Result<std::optional<Reader::Frame>> Reader::open(uint32_t extent) {

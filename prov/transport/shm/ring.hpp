@@ -2,6 +2,7 @@
 // that dies at any instruction leaves only whole ones. A position counts bytes, modulo 2^32.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "transport/shm/layout.hpp"
@@ -21,24 +22,30 @@ class Cursor {
  protected:
   Cursor() = default;
   Cursor(Segment& segment, size_t writer)
-      : ring_(segment.small_rings[writer]), large_ring_(segment.large_rings[writer]) {}
+      : record_(segment.small_rings[writer]),
+        ring_(record_),
+        large_ring_(segment.large_rings[writer]) {}
 
-  Record& record_at(uint32_t position) const {
-    return *reinterpret_cast<Record*>(ring_ + (position & mask_));
+  Record& record() const {
+    if (record_ == nullptr) std::unreachable();
+    return *reinterpret_cast<Record*>(record_);
+  }
+  void advance(uint32_t size) {
+    position_ += size;
+    record_ = ring_ + (position_ & mask_);
   }
   uint32_t to_end() const { return mask_ + 1 - (position_ & mask_); }
   bool is_small() const { return ring_ != large_ring_; }
-  /// Where the record after a kWrap or a kGrow is.
-  uint32_t position_after(Place place) const {
-    return (position_ | (place == kGrow ? kLargeRing - 1 : mask_)) + 1;
-  }
+  /// To the record after a kWrap or a kGrow.
   void jump(Place place) {
-    position_ = position_after(place);
-    if (place != kGrow) return;
-    ring_ = large_ring_;
-    mask_ = kLargeRing - 1;
+    if (place == kGrow) {
+      ring_ = large_ring_;
+      mask_ = kLargeRing - 1;
+    }
+    advance(to_end());
   }
 
+  std::byte* record_ = nullptr;
   std::byte* ring_ = nullptr;
   uint32_t position_ = 0;
   uint32_t mask_ = kSmallRing - 1;
@@ -55,17 +62,18 @@ class Writer : public Cursor {
 
   /// The place for a record of one line, if that is known to be free.
   [[gnu::always_inline]] Record* try_reserve() const {
-    return position_ != limit_ ? &record_at(position_) : nullptr;
+    return position_ != limit_ ? &record() : nullptr;
   }
   /// Null if the ring is full. The reader then rings once it has made room.
   Record* reserve(uint32_t size) {
-    return size <= limit_ - position_ || make_room(size) ? &record_at(position_) : nullptr;
+    return size <= std::min(limit_ - position_, to_end()) || make_room(size) ? &record() : nullptr;
   }
   /// Publishes the record that was reserved.
   [[gnu::always_inline]] void commit(Record& record, uint32_t size, uint32_t extent) {
-    stamp(record, position_ + size, extent);
-    position_ += size;
-    written_->store(position_, std::memory_order_release);
+    const uint32_t start = position_;
+    advance(size);
+    stamp(record, start, extent);
+    written_->store(start + size, std::memory_order_release);
   }
 
   /// How far the reader says that it has come. Only hear() checks it.
@@ -75,17 +83,19 @@ class Writer : public Cursor {
   uint32_t heard() const { return heard_; }
 
  private:
-  [[gnu::always_inline]] void stamp(Record& record, uint32_t next, uint32_t extent) const {
+  /// For the record that the cursor has just passed, which began at `start`.
+  [[gnu::always_inline]] void stamp(Record& passed, uint32_t start, uint32_t extent) const {
     // An old payload may look like the stamp that the reader will wait for next.
-    std::atomic<uint64_t>& following = record_at(next).stamp;
-    if (static_cast<uint32_t>(following.load(std::memory_order_relaxed)) == next + 1) [[unlikely]]
+    std::atomic<uint64_t>& following = record().stamp;
+    if (const uint32_t next = position_;
+        static_cast<uint32_t>(following.load(std::memory_order_relaxed)) == next + 1) [[unlikely]]
       following.store(0, std::memory_order_relaxed);
-    record.stamp.store(uint64_t{extent} << 32 | (position_ + 1), std::memory_order_release);
+    passed.stamp.store(uint64_t{extent} << 32 | (start + 1), std::memory_order_release);
   }
   bool make_room(uint32_t size);
   void skip(Place place);
 
-  uint32_t limit_ = 0;  // Up to here the ring is free, and in one piece.
+  uint32_t limit_ = 0;  // Up to here the ring is free.
   uint32_t heard_ = 0;
   uint32_t freed_ = 0;  // The same as heard_, unless the reader is still in the small ring.
   std::atomic<uint32_t>* written_ = nullptr;
@@ -108,7 +118,7 @@ class Reader : public Cursor {
         read_(&segment.signals[side].read),
         written_(&segment.signals[1 - side].written) {}
 
-  [[gnu::always_inline]] const Record& next() const { return record_at(position_); }
+  [[gnu::always_inline]] const Record& next() const { return record(); }
   [[gnu::always_inline]] bool is_ready(uint64_t stamp) const {
     return static_cast<uint32_t>(stamp) == position_ + 1;
   }
@@ -117,7 +127,7 @@ class Reader : public Cursor {
   }
   /// Checks the next record, whose stamp had this extent. One without a frame is passed at once.
   Result<std::optional<Frame>> open(uint32_t extent);
-  void pass(uint32_t size) { position_ += size; }
+  void pass(uint32_t size) { advance(size); }
   void publish() const { read_->store(position_, std::memory_order_release); }
 
   /// How far the writer says that it has come.

@@ -19,8 +19,7 @@ Record* Lane::reserve(size_t length) {
 }
 
 std::byte* Lane::payload_of(Record& record, size_t length) const {
-  return takes_buffer(length) ? local_.buffer(local_.buffers().next())
-                              : reinterpret_cast<std::byte*>(&record + 1);
+  return takes_buffer(length) ? local_.buffer(local_.buffers().next()) : record.payload();
 }
 
 void Lane::commit(Record& record, wire::Header header, size_t length) {

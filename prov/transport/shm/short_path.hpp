@@ -28,7 +28,7 @@ inline bool Lane::send_reserved(Record& record, wire::Header header, const void*
   const bool is_counted = is_reported && transport::level_for(flags) == Level::kCounted;
   if (is_counted) header.control |= wire::kWantsAck;
   if constexpr (kIsShort) {
-    transport::copy_bytes(&record + 1, payload, length);
+    transport::copy_bytes(record.payload(), payload, length);
     record.header = header;
     writer_.commit(record, kLine, static_cast<uint32_t>(length));
   } else {
@@ -61,8 +61,29 @@ inline Receipt& Lane::await_count() {
 
 template <typename User>
 inline void Lane::poll() {
-  if (is_waiting_ && writer_.claimed() != heard_) hear();
-  if (reader_.has_record()) take_frames<User>();
+  if (is_waiting_ && writer_.claimed() != heard_) [[unlikely]]
+    hear();
+  while (reader_.has_record()) {
+    if (!try_take_short<User>()) [[unlikely]]
+      return take_frames<User>();
+  }
+}
+
+/// A short message for a posted receive, of which the peer needn't hear. Each takes a place in the
+/// caller's array of completions, so they are few.
+template <typename User>
+inline bool Lane::try_take_short() {
+  const Record& record = reader_.next();
+  const uint64_t extent = record.stamp.load(std::memory_order_relaxed) >> 32;
+  const wire::Header header = wire::copy_of(record.header);
+  if ((header.control & (wire::kTypeMask | wire::kWantsAck)) !=
+          wire::control(wire::Type::kMessage) ||
+      !transport::is_short(extent) || (reader_.position() + kLine) % kNoticeInterval == 0 ||
+      !static_cast<User*>(user_)->template try_receive<true>(header, {record.payload(), extent}))
+    return false;
+  reader_.pass(kLine);
+  reader_.publish();
+  return true;
 }
 
 template <typename User>
@@ -76,8 +97,7 @@ void Lane::take_frames() {
     const auto extent = static_cast<uint32_t>(stamp >> 32);
     const wire::Header header = wire::copy_of(record.header);
     if (extent <= kOneLine && wire::type_of(header.control) == wire::Type::kMessage &&
-        static_cast<User*>(user_)->try_receive(
-            header, {reinterpret_cast<const std::byte*>(&record + 1), extent})) [[likely]] {
+        static_cast<User*>(user_)->try_receive(header, {record.payload(), extent})) [[likely]] {
       controls |= header.control;
       reader_.pass(kLine);
     } else if (uint32_t others = 0; take_record<User>(extent, others)) {
