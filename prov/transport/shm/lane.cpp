@@ -122,6 +122,7 @@ bool Lane::tick() {
     local_.look_at(*this);
     return user_->on_tick() || deadline_ != kForever;
   }
+  take_all_frames();  // The user is about to judge the peer's silence.
   if (reader_.has_lost_record()) reject("a record in its ring has been overwritten");
   if (reader_.has_record() || has_peer_left() || (is_waiting_ && writer_.claimed() != heard_))
     local_.look_at(*this);
@@ -219,7 +220,7 @@ void Lane::end(Error reason) {
 /// peer's own departure, as far as it is believed.
 Departure Lane::leave() {
   own_->departure.store(Departure::kLeaving);
-  take_last_frames();
+  take_all_frames();
   if (!is_rejected_ && is_waiting_) hear();
   own_->recalls.exchange(++recalls_);
   own_->departure.store(has_said_goodbye_ ? Departure::kClosed : Departure::kGone);

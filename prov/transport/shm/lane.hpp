@@ -149,7 +149,7 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   std::optional<wire::Bytes> payload_of(const Reader::Frame& frame);
   bool hand_up(const wire::Header& header, wire::Bytes rest) noexcept;
   bool pass_marker();
-  void take_last_frames();
+  void take_all_frames();
   [[gnu::cold]] void reject(const char* reason);
 
   // lane.cpp

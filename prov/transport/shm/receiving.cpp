@@ -60,7 +60,7 @@ bool Lane::pass_marker() {
   return false;
 }
 
-void Lane::take_last_frames() {
+void Lane::take_all_frames() {
   constexpr int kBatchesInRings = (kSmallRing + kLargeRing) / kLine / kBatch + 1;
   for (int left = kBatchesInRings; left != 0 && !is_rejected_ && reader_.has_record(); --left)
     take_frames<transport::LaneUser>();
