@@ -123,6 +123,7 @@ static void lose_under_load(const struct fault* fault, struct process* parent) {
 static void lose_the_port(struct process* parent) { lose_under_load(&kPortDown, parent); }
 
 TEST(a_port_that_goes_down_fails_every_operation_and_every_close_returns) {
+  require_device_lane("messages pass while the port is down");
   run_in_child(lose_the_port);
 }
 

@@ -90,7 +90,8 @@ static void run_traffic_of_its_own(const struct traffic* parents) {
     expect_completion(own.pair.b->rx_cq, NULL);
     expect_completion(own.pair.a->tx_cq, NULL);
   }
-  assert_int_equal(statistics_of(own.pair.a).cache_hits > 0, has_userfaultfd());
+  assert_int_equal(statistics_of(own.pair.a).cache_hits > 0,
+                   has_userfaultfd() && !is_shared_memory_run());
   close_node(own.pair.a);
   close_node(own.pair.b);
 }

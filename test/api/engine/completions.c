@@ -19,6 +19,7 @@ ENGINE_TEST(a_buffer_may_be_reused_after_a_completion_of_any_level) {
 }
 
 TEST(transmit_complete_waits_for_the_peers_device) {
+  require_device_lane("a message has arrived once it is sent");
   const struct pair pair = open_linked_pair(OPTIONS());
   set_fault("hold", "1");
   const struct message* send =

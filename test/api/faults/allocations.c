@@ -105,6 +105,17 @@ EARLY void* mmap(void* address, size_t size, int protection, int flags, int file
   return mapping;
 }
 
+EARLY void* mremap(void* address, size_t old_size, size_t size, int flags, ...) {
+  va_list rest;
+  va_start(rest, flags);
+  void* fixed = flags & MREMAP_FIXED ? va_arg(rest, void*) : NULL;
+  va_end(rest);
+  if (must_fail(CALLER)) return MAP_FAILED;
+  void* mapping = NEXT(mremap, "mremap")(address, old_size, size, flags, fixed);
+  if (mapping != MAP_FAILED && is_weft(CALLER)) mapped += in_pages(size) - in_pages(old_size);
+  return mapping;
+}
+
 EARLY int munmap(void* address, size_t size) {
   if (is_weft(CALLER)) mapped -= in_pages(size);
   return NEXT(munmap, "munmap")(address, size);

@@ -130,9 +130,11 @@ TEST(a_half_sent_message_of_unknown_fate_arrives_as_it_was_posted) {
   set_short_timeout();
   set_variable("FI_WEFT_SEND_QUEUE", "4");
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
+  if (is_shared_memory_run()) set_variable("FI_WEFT_EAGER_LIMIT", "1m");  // More than a lane holds.
   const struct pair pair = open_linked_pair(OPTIONS());
   pair.b->asleep = true;
-  struct message* send = post_send(pair.a, pair.a->peer, 1, 128 * KIB);
+  struct message* send =
+      post_send(pair.a, pair.a->peer, 1, is_shared_memory_run() ? MIB : 128 * KIB);
   cancel(send);
   expect_unknown_fate(send);
   pair.b->asleep = false;

@@ -37,6 +37,7 @@ static const char* const kEventNames[kEventKinds] = {
     [kUnmappedAtExit] = "buffers unmapped before an exit",
     [kFailedTowardLeaver] = "failures toward a peer that had left",
     [kSharedEndpoint] = "endpoints with two threads",
+    [kBothLanes] = "endpoints that sent through shared memory and through the device",
 };
 
 struct round {
@@ -88,18 +89,23 @@ static struct plan draw_plan(uint64_t seed) {
   for (unsigned actor = 0; actor < plan.actors; ++actor) {
     plan.roles[actor] = draw_role(&random, plan.epochs, crowded, actor < 2);
   }
+  // Last, so that a seed has the same plan in both kinds of run.
+  const bool is_mixed = !one_in(&random, 3);
+  for (unsigned actor = 0; actor < plan.actors && is_shared_memory_run(); ++actor) {
+    plan.roles[actor].shares_memory = !is_mixed || !one_in(&random, 3);
+  }
   return plan;
 }
 
 static void print_plan(const struct plan* plan) {
   static const char* const kEndings[] = {"stay", "close", "exit"};
-  char roles[kMostActors * 32] = "";
+  char roles[kMostActors * 40] = "";
   for (unsigned actor = 0; actor < plan->actors; ++actor) {
     const struct role* role = &plan->roles[actor];
     const size_t used = strlen(roles);
-    (void)snprintf(roles + used, sizeof roles - used, " %s%s%s%s", kEndings[role->ending],
+    (void)snprintf(roles + used, sizeof roles - used, " %s%s%s%s%s", kEndings[role->ending],
                    role->scalable ? "+scalable" : "", role->lanes > 1 ? "+threads" : "",
-                   role->automatic ? "+auto" : "");
+                   role->automatic ? "+auto" : "", role->shares_memory ? "+shm" : "");
   }
   print_message("seed %" PRIu64 ":%s%s%s%s\n", plan->seed, plan->breaks ? " breaks," : "",
                 plan->delays ? " delays," : "", plan->cancels ? " cancels," : "", roles);
@@ -207,7 +213,9 @@ static void run_round(uint64_t seed, uint64_t totals[kEventKinds]) {
 /// kEventKinds if all have occurred.
 static enum event_kind find_missing_event(const uint64_t totals[kEventKinds]) {
   enum event_kind kind = 0;
-  while (kind < kEventKinds && totals[kind] != 0) ++kind;
+  while (kind < kEventKinds &&
+         (totals[kind] != 0 || (kind == kBothLanes && !is_shared_memory_run())))
+    ++kind;
   return kind;
 }
 

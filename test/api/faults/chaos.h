@@ -49,6 +49,7 @@ enum event_kind {
   kUnmappedAtExit,
   kFailedTowardLeaver,
   kSharedEndpoint,
+  kBothLanes,  ///< Only in a run over shared memory.
   kEventKinds
 };
 
@@ -58,6 +59,7 @@ struct role {
   bool scalable;
   bool automatic;  ///< FI_PROGRESS_AUTO
   bool throttles;  ///< Its FI_WEFT_UNMATCHED_LIMIT is small.
+  bool shares_memory;
   enum ending ending;
   enum farewell farewell;
   unsigned last_epoch;  ///< In which it leaves, or kNever.

@@ -19,6 +19,7 @@ static void choose_settings(const struct actor* actor, uint64_t* random) {
   set_variable("FI_WEFT_RECEIVE_QUEUE", PICK(random, kReceiveQueues));
   if (actor->role->throttles) set_variable("FI_WEFT_UNMATCHED_LIMIT", "16k");
   if (one_in(random, 4)) set_variable("FI_WEFT_CACHE_SIZE", "0");
+  set_variable("FI_WEFT_SHM", actor->role->shares_memory ? "1" : "0");
   set_fault("seed", "%" PRIu64, below(random, INT32_MAX));
 }
 
@@ -104,6 +105,21 @@ static void close_actor(const struct actor* actor) {
   node->regions->mr = NULL;
 }
 
+/// Every actor has sent to every other in the first epoch.
+static void check_statistics(const struct actor* actor) {
+  const struct plan* plan = &actor->ledger->plan;
+  const struct fi_weft_statistics statistics = statistics_of(&(struct node){.ep = actor->transmit});
+  unsigned local_peers = 0;
+  for (unsigned peer = 0; peer < plan->actors && actor->role->shares_memory; ++peer) {
+    local_peers += peer != actor->index && plan->roles[peer].shares_memory;
+  }
+  if (local_peers == 0) return check_lanes_used(kOnlyDevice, &statistics);
+  assert_true(statistics.shm_sent.messages >= local_peers);
+  if (local_peers == plan->actors - 1) return;
+  assert_true(statistics.shm_sent.messages < messages_sent(&statistics));
+  count_event(actor, kBothLanes);
+}
+
 /// From here on, operations toward the actor may fail, and no epoch waits for it.
 static void announce_leaving(const struct actor* actor) {
   actor->ledger->events[kLinkFault] += device_counters().faults;
@@ -174,6 +190,7 @@ void act(struct process* parent) {
     lanes[lane] = (struct lane){&actor, lane, next_random(&random), &actor.account->journals[lane]};
   }
   run_lanes(&actor, lanes);
+  check_statistics(&actor);
   if (actor.role->ending == kExits) exit_amid_traffic(&actor, lanes);
   if (actor.role->ending == kCloses) count_event(&actor, kClose);
   announce_leaving(&actor);

@@ -25,6 +25,7 @@ static struct visit visit_parent(struct process* parent, struct options options)
   struct visit visit = {open_node(options)};
   meet(parent, visit.node);
   hear(parent, visit.region);
+  link_for_rma(visit.node, &visit.region);
   expect_sent(post_send(visit.node, visit.node->peer, kLastTag, kInlineSize));
   visit.node->asleep = true;
   return visit;
@@ -141,7 +142,8 @@ static void receive_from_an_exiting_child(void (*body)(struct process*)) {
   synchronize(host.child);
   size_t count = 0;
   hear(host.child, count);
-  await_sleep_in_exit(host.child);
+  // Over shared memory the injects are with the peer already, so the exit need not wait.
+  is_shared_memory_run() ? await_end_or_sleep_in_exit(host.child) : await_sleep_in_exit(host.child);
   host.node->asleep = false;
   expect_intact_or_nothing(host.node);
   for (size_t i = 0; i < count; ++i) {
@@ -233,6 +235,7 @@ static void leave_other_buffers_and_exit(struct process* parent) {
 }
 
 TEST(exit_starts_no_trigger_runs_no_atomic_and_fills_no_datagram_receive) {
+  require_device_lane("an inject is with the peer at once, so closing does not wait for it");
   require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   const struct host host = host_child(leave_other_buffers_and_exit, kEverything);
@@ -338,11 +341,13 @@ static void close_both_contexts(uint64_t first_side, bool reopens) {
 }
 
 TEST(two_threads_may_close_the_two_contexts_of_one_index_at_once) {
+  require_device_lane("an inject is with the peer at once, so closing does not wait for it");
   require_device_retries();
   for (int round = 0; round < 8; ++round) close_both_contexts(round & 1 ? FI_SEND : FI_RECV, false);
 }
 
 TEST(a_context_may_be_opened_again_while_the_other_side_is_closing) {
+  require_device_lane("an inject is with the peer at once, so closing does not wait for it");
   require_device_retries();
   for (int round = 0; round < 8; ++round) close_both_contexts(round & 1 ? FI_SEND : FI_RECV, true);
 }

@@ -161,6 +161,7 @@ TEST(a_close_is_not_held_up_by_a_peer_that_closes_without_receiving) {
 }
 
 TEST(linger_bounds_a_close_that_a_sleeping_peer_holds_up) {
+  require_device_lane("an inject is with the peer at once, so closing does not wait for it");
   require_device_retries();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "4");
   set_variable("FI_WEFT_LINGER", "100ms");
@@ -274,6 +275,7 @@ TEST(closing_drops_unfinished_operations_and_their_buffers) {
 }
 
 TEST(a_send_that_waits_for_a_link_can_be_cancelled) {
+  allow_device_lane();
   struct node* node = open_node(OPTIONS());
   struct node* late = open_node(OPTIONS(.disabled = true));
   node->peer = insert_node(node, late);

@@ -12,7 +12,9 @@ static void break_at_every_request(struct options options, const char* when) {
   for (int request = 1;; ++request) {
     struct model* model = open_model(2, options, 5);
     set_fault("break", "%d:%s", request, when);
-    run_model(model, scaled(24, 100));
+    // Over shared memory only the writes and reads make requests.
+    run_model(model,
+              scaled(24, 100) * (is_shared_memory_run() && options.type != FI_EP_MSG ? 4 : 1));
     settle_model(model);
     const bool struck = device_counters().faults > 0;
     calm_model(model);
@@ -32,6 +34,7 @@ ENGINE_TEST(a_lost_acknowledgement_of_any_request_is_not_seen) {
 }
 
 TEST(a_break_under_rma_that_travels_as_messages_is_not_seen) {
+  require_device_lane("a message needs no link");
   break_at_every_request(OPTIONS(.caps = FI_RMA_EVENT), "after");
 }
 
@@ -63,6 +66,7 @@ ENGINE_TEST(an_idle_link_that_breaks_is_made_again_when_it_is_needed) {
 }
 
 TEST(an_inject_that_a_break_swallows_arrives_though_nothing_follows_it) {
+  require_device_lane("a message needs no link");
   const struct pair pair = open_linked_pair(OPTIONS());
   set_fault("break", "1:before");
   POST(fi_tinject(pair.a->ep, patterned(kInlineSize, 1), kInlineSize, pair.a->peer, 1));
@@ -91,6 +95,7 @@ TEST(with_write_after_write_order_a_write_of_unknown_fate_fails_and_is_not_repea
       open_linked_pair(OPTIONS(.caps = FI_TAGGED | FI_RMA, .order = FI_ORDER_RMA_WAW));
   const struct region* polled = expose(pair.b, kInlineSize);
   const struct region* behind = expose(pair.b, kInlineSize);
+  link_for_rma(pair.a, polled);
   drive_for(5);  // So that no acknowledgement takes the break.
   set_fault("hold", "1");
   set_fault("break", "1:after");
@@ -119,9 +124,11 @@ static uint64_t run_chaos(uint64_t seed, uint64_t breaks) {
   if (next_random(&random) % 3 == 0) set_variable("FI_WEFT_UNMATCHED_LIMIT", "16k");
   if (next_random(&random) % 3 == 0) set_variable("FI_WEFT_CACHE_SIZE", "0");
   const bool connected = seed % 7 == 6;
+  // Over shared memory that would leave no link to break.
+  const bool rma_by_message = seed % 4 == 3 && (connected || !is_shared_memory_run());
   const struct options options = {
       .type = connected ? FI_EP_MSG : FI_EP_RDM,
-      .caps = seed % 4 == 3 ? FI_RMA_EVENT : 0,
+      .caps = rma_by_message ? FI_RMA_EVENT : 0,
       .progress = next_random(&random) % 5 == 0 ? FI_PROGRESS_AUTO : FI_PROGRESS_UNSPEC};
   struct model* model = open_model(connected ? 2 : 4, options, seed);
   if (seed % 2) spoil_keys(model, 100);

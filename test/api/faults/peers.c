@@ -154,6 +154,7 @@ TEST(what_a_killed_peer_delivered_stays_and_what_it_only_offered_fails) {
 }
 
 TEST(using_a_dead_peer_fails_every_time) {
+  allow_device_lane();
   set_endless_timeout();
   struct node* node = open_node(kEverything);
   const struct victim victim = start_victim(node);
@@ -226,6 +227,7 @@ TEST(an_address_that_no_host_has_fails_after_the_timeout) {
 }
 
 TEST(a_peer_that_is_still_starting_is_waited_for) {
+  allow_device_lane();
   const struct name name = unused_name();
   struct node* early = open_node(OPTIONS());
   const struct message* send = post_send(early, insert_name(early, &name), 1, kInlineSize);
@@ -238,6 +240,7 @@ TEST(a_peer_that_is_still_starting_is_waited_for) {
 }
 
 TEST(a_peer_that_stops_answering_after_a_break_fails_after_the_timeout) {
+  require_device_lane("a message needs no link");
   require_softnic();
   const int64_t timeout = set_short_timeout();
   struct node* node = open_node(kEverything);
@@ -342,6 +345,7 @@ TEST(a_break_while_the_peer_does_not_poll_loses_nothing) {
 }
 
 TEST(a_device_that_refuses_every_request_fails_the_operation) {
+  require_device_lane("a message makes no request of the device");
   const struct pair pair = open_linked_pair(OPTIONS());
   pair.b->asleep = true;
   set_fault("fail", "ibv_post_send:1-:EACCES");

@@ -27,7 +27,8 @@ TEST(sixteen_ranks_that_all_start_at_once_make_one_link_a_pair) {
       assert_int_equal(statistics.sessions, kRanks - 1);
       assert_int_equal(statistics.reconnects, 0);
     }
-    if (on_softnic()) AWAIT(device_counters().queue_pairs == (uint64_t)kRanks * (kRanks - 1));
+    const uint64_t queue_pairs = is_shared_memory_run() ? 0 : kRanks * (kRanks - 1);
+    if (on_softnic()) AWAIT(device_counters().queue_pairs == queue_pairs);
     clean_up();
   }
 }

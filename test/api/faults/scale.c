@@ -119,13 +119,16 @@ TEST(an_endpoint_holds_little_for_each_of_many_peers) {
     struct node* hub = open_linked_pair(OPTIONS()).a;
     struct name name = name_of(hub);
     tell(child, name);
-    const struct gauge gauge = start_gauge();
+    struct gauge gauge = start_gauge();
+    const int64_t mapped = bytes_mapped_by_weft();
     for (size_t i = 0; i < count; ++i) {
       hear(child, name);
       expect_sent(post_send(hub, insert_name(hub, &name), i, kBufferedSize));
       expect_received(post_receive(hub, FI_ADDR_UNSPEC, i, kInlineSize));
     }
     assert_int_equal(statistics_of(hub).sessions, count + 1);
+    // A pair's rings take memory only as they are used, so the size of their mapping says nothing.
+    if (is_shared_memory_run()) gauge.bytes += bytes_mapped_by_weft() - mapped;
     const size_t own_buffers = links_own_their_receives() ? 28 * KIB : 0;
     assert_in_range(bytes_for_each(gauge, count, "connected peers"), 1, 4 * KIB + own_buffers);
     clean_up();

@@ -84,6 +84,7 @@ TEST(stalled_peers_cannot_use_up_the_send_buffers) {
 /// Frames that are in doubt keep their buffers until the peer polls, while its device answers every
 /// probe on the new link.
 TEST(a_stalled_peer_whose_link_was_repaired_cannot_use_up_the_send_buffers) {
+  require_device_lane("a message needs no link");
   require_softnic();
   set_variable("FI_WEFT_RECEIVE_QUEUE", "2");  // So the sender has two buffers.
   struct node* node = open_sender();
@@ -259,6 +260,7 @@ static void send_one_and_serve(struct process* parent) {
 }
 
 TEST(a_host_that_falls_silent_is_reported_to_a_peer_that_only_receives) {
+  require_device_lane("the peer is on this host");
   require_softnic();
   set_variable("FI_WEFT_PEER_TIMEOUT", "700ms");
   struct node* node = open_node(OPTIONS(.caps = FI_TAGGED | FI_DIRECTED_RECV));
@@ -275,6 +277,7 @@ TEST(a_host_that_falls_silent_is_reported_to_a_peer_that_only_receives) {
 }
 
 TEST(idle_links_are_probed_rarely) {
+  require_device_lane("the kernel tells of a death, and nothing is probed");
   require_softnic();
   set_variable("FI_WEFT_PEER_TIMEOUT", "1500ms");
   open_linked_pair(OPTIONS());

@@ -142,6 +142,14 @@ void await_sleep_in_exit(struct process* child) {
   AWAIT(is_in_poll(child));
 }
 
+void await_end_or_sleep_in_exit(struct process* child) {
+  char token = 0;
+  hear(child, token);
+  siginfo_t end = {0};
+  AWAIT(is_in_poll(child) ||
+        (waitid(P_PID, child->id, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid != 0));
+}
+
 void serve_forever(void) {
   for (;;) drive_for(INT32_MAX);
 }

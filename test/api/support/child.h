@@ -37,6 +37,8 @@ fi_addr_t meet(struct process* other, struct node* node);
 /// A child calls the first, and its parent the second, which returns once exit() is waiting.
 __attribute__((noreturn)) void exit_watched(struct process* parent);
 void await_sleep_in_exit(struct process* child);
+/// The same, or once it has ended. It must still be joined.
+void await_end_or_sleep_in_exit(struct process* child);
 /// Whether its main thread is in poll(), as in weft's exit handler. Merely being asleep would not
 /// show that: LeakSanitizer sleeps earlier in exit().
 bool is_in_poll(const struct process* process);

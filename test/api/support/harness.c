@@ -134,6 +134,7 @@ static int compare_places(const void* left, const void* right) {
 int main(int argc, char** argv) {
   if (is_child_command(argc, argv)) return run_as_child(argv);
   setvbuf(stdout, NULL, _IOLBF, 0);
+  choose_lane();
   if (argc > 1) cmocka_set_test_filter(argv[1]);
 
   qsort(tests, test_count, sizeof tests[0], compare_places);

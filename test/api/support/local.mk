@@ -7,6 +7,7 @@ test_api_support_libsupport_la_SOURCES = test/api/support.h \
   test/api/support/device.c test/api/support/device.h \
   test/api/support/faults.c test/api/support/faults.h \
   test/api/support/harness.c test/api/support/harness.h \
+  test/api/support/lanes.c test/api/support/lanes.h \
   test/api/support/log.c test/api/support/log.h \
   test/api/support/memory.c test/api/support/memory.h \
   test/api/support/model.c test/api/support/model.h \

@@ -97,6 +97,7 @@ static struct node* open_resources_toward(struct options options, const struct n
   defer(close_deferred, node);
 
   node->info = get_info_toward(options, destination);
+  node->lanes = expected_lanes(options.type);
   if (options.sibling) {
     node->fabric = options.sibling->fabric;
     node->domain = options.sibling->domain;
@@ -154,6 +155,11 @@ void close_node(struct node* node) {
     *link = node->next;
     break;
   }
+  // Only the engine's endpoints have statistics.
+  struct fi_weft_statistics statistics = {0};
+  size_t size = sizeof statistics;
+  if (node->ep)
+    fi_getopt(&node->ep->fid, FI_OPT_ENDPOINT, FI_WEFT_OPT_STATISTICS, &statistics, &size);
   CLOSE(node->ep);
   CLOSE(node->pep);
   for (struct region* region = node->regions; region; region = region->next) CLOSE(region->mr);
@@ -171,6 +177,7 @@ void close_node(struct node* node) {
   if (!node->options.sibling) CLOSE(node->fabric);
   fi_freeinfo(node->info);
   node->info = NULL;
+  check_lanes_used(node->lanes, &statistics);
 }
 
 struct node* open_listener(struct options options) {

@@ -3,7 +3,7 @@
 
 #include <sys/socket.h>
 
-#include "harness.h"
+#include "lanes.h"
 
 /// An endpoint's address, in a form that can be copied and sent to another process.
 struct name {
@@ -55,6 +55,8 @@ struct node {
 
   fi_addr_t peer;  ///< The other node of a pair.
   bool asleep;     ///< drive_all() leaves it alone.
+
+  enum lanes lanes;  ///< What close_node() holds it to.
 
   struct region* regions;
   struct node* next;

@@ -75,6 +75,12 @@ struct pair open_linked_pair(struct options options) {
   return pair;
 }
 
+void link_for_rma(struct node* node, const struct region* region) {
+  if (!is_shared_memory_run()) return;
+  POST(read_with(node, blank(1), 1, region, NULL, FI_COMPLETION));
+  expect_completion(node->tx_cq, NULL);
+}
+
 size_t fill_link(struct node* node) {
   // The sender stops at the end of the peer's window, and goes on within two ticks of 250 ms.
   const int64_t start = now_ms();

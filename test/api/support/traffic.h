@@ -49,6 +49,9 @@ struct completion pass_message_to(struct node* from, fi_addr_t destination, stru
 struct completion pass_message(struct node* from, struct node* to, size_t size);
 /// A pair whose link is up.
 struct pair open_linked_pair(struct options options);
+/// Over shared memory, the link for RMA toward `node->peer` is made by the first use. This reads a
+/// byte of the peer's region to that end.
+void link_for_rma(struct node* node, const struct region* region);
 /// Injects toward `node->peer` until the peer's buffers and its own send queue are full. The tags
 /// count from 0. Returns how many it took.
 size_t fill_link(struct node* node);
