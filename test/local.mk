@@ -7,6 +7,8 @@ LONG_TESTS =
 LONG_GUEST_TESTS =
 IWARP_TESTS =
 SIW_TESTS =
+SHM_TESTS =
+LONG_SHM_TESTS =
 
 include test/unit/local.mk
 include test/api/local.mk
@@ -20,8 +22,8 @@ include test/packaging/local.mk
 include test/perf/local.mk
 
 EXTRA_DIST += test/cache.sh test/cases.awk test/conda test/demo test/driver test/isolated test/pair.sh test/suite \
-  test/summary test/tap.sh test/vm/image test/vm/init test/vm/run test/vm/session \
-  test/vm/siw-module
+  test/summary test/tap.sh test/vm/image test/vm/init test/vm/pair-test test/vm/rsh \
+  test/vm/run test/vm/session test/vm/siw-module
 EXTRA_DIST += test/descriptors.h test/seccomp.h
 
 LOG_DRIVER = $(srcdir)/test/driver
@@ -41,7 +43,8 @@ build-programs: $(TEST_RUNTIME) $(PROGRAM_TESTS)
 build-threaded: $(TEST_RUNTIME) $(THREADED_TESTS)
 
 .PHONY: check-softnic check-programs check-threaded check-verbs check-conda check-long \
-  check-long-verbs check-worst-clients check-siw
+  check-long-verbs check-worst-clients check-siw check-shm check-shm-programs check-shm-threaded \
+  check-long-shm
 check-softnic: build-tests
 	@$(call run_suite,softnic,$(TESTS))
 check-programs: build-programs
@@ -64,6 +67,17 @@ check-worst-clients: build-tests
 check-siw: build-tests
 	@export WEFT_TEST_TIMEOUT=7200 WEFT_TEST_MEMORY=14336 WEFT_VM_DEVICE=siw; \
 	  $(call run_suite,guest,$(IWARP_TESTS) $(SIW_TESTS))
+
+# Each has a softnic fabric of its own, so that it can run beside another suite.
+run_shm_suite = export WEFT_TEST_SHM=1 WEFT_SOFTNIC_FABRIC=$(@:check-%=%); $(call run_suite,softnic,$(1))
+check-shm: build-tests
+	@$(call run_shm_suite,$(SHM_TESTS))
+check-shm-programs: build-programs
+	@$(call run_shm_suite,$(filter-out %.sh,$(SHM_TESTS)))
+check-shm-threaded: build-threaded
+	@$(call run_shm_suite,$(filter $(THREADED_TESTS),$(SHM_TESTS)))
+check-long-shm: build-tests conda-clients
+	@export WEFT_TEST_TIMEOUT=7200; $(call run_shm_suite,$(LONG_SHM_TESTS))
 
 clean-local: clean-mpi
 	rm -rf results

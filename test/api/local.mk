@@ -23,6 +23,7 @@ check_PROGRAMS += $(KERNEL_TESTS) test/api/two_hosts
 TESTS += $(KERNEL_TESTS)
 GUEST_TESTS += test/api/changed_pages test/api/fork test/api/lock_limit
 LONG_GUEST_TESTS += test/api/orphans
+SHM_TESTS += test/api/device_loss test/api/fork test/api/lock_limit test/api/orphans
 THREADED_TESTS += test/api/changed_pages test/api/device_loss
 LONG_GUEST_TESTS += test/api/gibibyte.sh
 LONG_TESTS += test/api/device_loss.sh test/api/two_hosts.sh
@@ -33,6 +34,12 @@ test_api_fork_LDADD = $(API_SUPPORT)
 test_api_lock_limit_LDADD = $(API_SUPPORT)
 test_api_orphans_LDADD = $(API_SUPPORT)
 test_api_two_hosts_LDADD = $(API_SUPPORT)
+
+check_PROGRAMS += test/api/mixed_job
+TESTS += test/api/mixed_job
+LONG_TESTS += test/api/mixed_job.sh
+EXTRA_DIST += test/api/mixed_job.sh
+test_api_mixed_job_LDADD = $(API_SUPPORT)
 
 check_PROGRAMS += test/api/descriptors
 TESTS += test/api/descriptors
@@ -48,6 +55,7 @@ CONTROL_TESTS = test/api/domain test/api/event_queue test/api/completion_queue t
   test/api/trigger test/api/address_vector test/api/memory_region test/api/endpoint test/api/waiting
 check_PROGRAMS += $(CONTROL_TESTS)
 TESTS += $(CONTROL_TESTS)
+SHM_TESTS += $(CONTROL_TESTS)
 THREADED_TESTS += test/api/event_queue test/api/counter test/api/trigger test/api/waiting
 GUEST_TESTS += test/api/memory_region test/api/waiting
 LONG_GUEST_TESTS += test/api/trigger
@@ -69,6 +77,7 @@ test_api_getinfo_LDADD = $(API_SUPPORT)
 
 check_PROGRAMS += test/api/own_locks
 TESTS += test/api/own_locks
+SHM_TESTS += test/api/own_locks
 THREADED_TESTS += test/api/own_locks
 test_api_own_locks_LDADD = $(API_SUPPORT)
 test_api_own_locks_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
@@ -85,5 +94,6 @@ test_api_access_flags_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 
 check_PROGRAMS += test/api/naming
 TESTS += test/api/naming
+SHM_TESTS += test/api/naming
 GUEST_TESTS += test/api/naming
 test_api_naming_LDADD = $(API_SUPPORT)

@@ -1,5 +1,6 @@
 TESTS += test/clients/pingpong.sh
 GUEST_TESTS += test/clients/pingpong.sh
+SHM_TESTS += test/clients/pingpong.sh
 CONDA_TESTS += test/clients/pingpong-conda.sh
 LONG_TESTS += test/clients/pingpong-conda.sh
 LONG_GUEST_TESTS += test/clients/pingpong-conda.sh

@@ -1,4 +1,5 @@
 LONG_TESTS += test/fabtests/quick.sh test/fabtests/rest.sh
+LONG_SHM_TESTS += test/fabtests/quick.sh test/fabtests/rest.sh
 LONG_GUEST_TESTS += test/fabtests/quick.sh
 EXTRA_DIST += test/fabtests/declined test/fabtests/quick.sh test/fabtests/rest.sh \
   test/fabtests/run test/fabtests/ubertest.test

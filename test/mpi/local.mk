@@ -1,4 +1,6 @@
 TESTS += test/mpi/system.sh
+SHM_TESTS += test/mpi/system.sh
+LONG_SHM_TESTS += test/mpi/conda.sh
 CONDA_TESTS += test/mpi/conda-short.sh
 LONG_TESTS += test/mpi/conda.sh
 LONG_GUEST_TESTS += test/mpi/system.sh test/mpi/conda.sh

@@ -8,6 +8,7 @@ LONG_GUEST_TESTS += test/api/engine/addressing test/api/engine/rma test/api/engi
   test/api/engine/multi_receive test/api/engine/contexts test/api/engine/connections \
   test/api/engine/matching
 SIW_TESTS += $(ENGINE_TESTS)
+SHM_TESTS += $(filter-out %/connections,$(ENGINE_TESTS))
 THREADED_TESTS += test/api/engine/completions test/api/engine/atomics
 
 test_api_engine_messages_LDADD = $(API_SUPPORT)

@@ -11,6 +11,10 @@ LONG_GUEST_TESTS += test/api/faults/leaving test/api/faults/pressure test/api/fa
 THREADED_TESTS += test/api/faults/links test/api/faults/exiting test/api/faults/budget
 SIW_TESTS += test/api/faults/peers test/api/faults/keys test/api/faults/leaving \
   test/api/faults/pressure test/api/faults/budget
+# The others are about the device's packets, windows, queue pairs and habits.
+SHM_TESTS += test/api/faults/peers test/api/faults/links test/api/faults/keys \
+  test/api/faults/leaving test/api/faults/pressure test/api/faults/sweep test/api/faults/scale \
+  test/api/faults/exiting test/api/faults/canceling test/api/faults/stalls
 LONG_TESTS += test/api/faults/long.sh
 EXTRA_DIST += test/api/faults/long.sh
 
@@ -47,6 +51,7 @@ test_api_faults_scale_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
 check_PROGRAMS += test/api/faults/chaos
 TESTS += test/api/faults/chaos
 THREADED_TESTS += test/api/faults/chaos
+SHM_TESTS += test/api/faults/chaos
 test_api_faults_chaos_LDADD = $(API_SUPPORT)
 test_api_faults_chaos_SOURCES = test/api/faults/chaos.c test/api/faults/chaos.h \
   test/api/faults/chaos_actor.c test/api/faults/chaos_judge.c \
