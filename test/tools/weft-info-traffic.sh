@@ -3,9 +3,11 @@
 # shellcheck disable=SC2317 # check calls the functions.
 # shellcheck source=test/tools/weft-info-checks.sh
 source "$WEFT_SOURCE/test/tools/weft-info-checks.sh"
+export FI_WEFT_SHM=1 # The test must stay on the device all the same.
 traffic=("$info" --test --timeout 120)
 steps='"connection short buffered rendezvous changed_pages burst write read atomic repair".split()'
 passed="report['ok'] and report['statistics']['reconnects'] >= 3 and
+  report['statistics']['shm_sent'] == 0 and
   [c['check'] for c in checks if c['check'] in $steps] == $steps"
 
 passes_alone() { "$@" "${traffic[@]}" --json | holds "$passed"; }

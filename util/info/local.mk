@@ -9,6 +9,7 @@ util_info_weft_info_SOURCES = \
   util/info/host.cpp util/info/host.hpp \
   util/info/inventory.cpp util/info/inventory.hpp \
   util/info/main.cpp \
+  util/info/shared_memory.cpp util/info/shared_memory.hpp \
   util/info/station.cpp util/info/station.hpp \
   util/info/traffic_test.cpp util/info/traffic_test.hpp \
   util/info/value.cpp util/info/value.hpp

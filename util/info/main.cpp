@@ -11,6 +11,7 @@
 #include "connection.hpp"
 #include "host.hpp"
 #include "inventory.hpp"
+#include "shared_memory.hpp"
 #include "traffic_test.hpp"
 
 namespace weft::tool {
@@ -28,6 +29,7 @@ bool has_error(const Findings& findings) {
 struct Report {
   std::optional<Value> host;
   std::vector<Value> ports;
+  Value local;
   Findings findings;
   std::optional<Value> statistics;
 };
@@ -45,6 +47,7 @@ std::string as_json(const Report& report) {
                                      {"ok", !has_error(findings)},
                                      {"host", report.host.value_or(Value())},
                                      {"ports", Value::list(report.ports)},
+                                     {"local", report.local},
                                      {"statistics", report.statistics.value_or(Value())},
                                      {"checks", Value::list(std::move(checks))}});
   return whole.json() + '\n';
@@ -54,6 +57,7 @@ std::string as_text(const Report& report) {
   std::string text;
   if (report.host) text += report.host->outline() + '\n';
   for (const Value& port : report.ports) text += port.outline() + '\n';
+  text += report.local.outline() + '\n';
   if (report.statistics) text += report.statistics->outline() + '\n';
   for (const Finding& finding : report.findings) {
     text +=
@@ -74,6 +78,10 @@ int run(const Options& options) {
   if (options.test) report.host = describe_host();
   if (ports) std::ranges::transform(*ports, std::back_inserter(report.ports), inventory_of);
   Findings& findings = report.findings = check_setup(ports);
+  const LocalWays ways = check_local_ways(findings);
+  report.local = Value::record({{"ways", "ways between peers on this host"},
+                                {"shared_memory", ways.shared_memory},
+                                {"single_copy", ways.single_copy}});
   if (options.test && !has_error(findings)) {
     report.statistics = test_traffic(options, findings);
   } else if ((options.listen || options.connect) && !has_error(findings)) {

@@ -133,7 +133,8 @@ Value describe(const fi_weft_statistics& counts, const char* port) {
                         {"cache_hits", counts.cache_hits},
                         {"cache_misses", counts.cache_misses},
                         {"reconnects", counts.reconnects},
-                        {"replays", counts.replays}});
+                        {"replays", counts.replays},
+                        {"shm_sent", counts.shm_sent.messages}});
 }
 
 class Test {
@@ -241,6 +242,7 @@ class Test {
 std::optional<Value> test_traffic(const Options& options, Findings& findings) {
   // Or closing would wait for ever for a peer that has stalled.
   setenv("FI_WEFT_LINGER", (std::to_string(options.timeout) + "ms").c_str(), 0);
+  setenv("FI_WEFT_SHM", "0", 1);  // The test is of the device, even if both ends are on this host.
   return Test(options, findings).run();
 }
 
