@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from dataclasses import replace
 from pathlib import Path
 
 from weftbench import loops, stacks
@@ -48,7 +49,7 @@ RARELY = 0.25
 
 @functools.cache
 def cost(name: str, **more: int) -> loops.Cost:
-    return loops.run(BUILD, loops.Loop(name, "weft", **more))[0]
+    return loops.run(BUILD, replace(loops.Loop(name), **more))[0]
 
 
 def make_variable(name: str) -> str:

@@ -25,9 +25,11 @@ check_LTLIBRARIES += test/perf/miswire.la
 test_perf_miswire_la_SOURCES = test/perf/miswire.c
 test_perf_miswire_la_LDFLAGS = -module -avoid-version -rpath $(libdir)
 
-perf_tests = test/perf/verdicts.sh test/perf/budgets.sh test/perf/examples.sh test/perf/weft-perf.sh
+perf_tests = test/perf/verdicts.sh test/perf/budgets.sh test/perf/budgets-shm.sh \
+  test/perf/examples.sh test/perf/weft-perf.sh
 TESTS += $(perf_tests)
 LONG_TESTS += test/perf/recorded.sh
 GUEST_TESTS += test/perf/examples.sh
 EXTRA_DIST += $(perf_tests) test/perf/tap.py test/perf/recorded.sh test/perf/recorded.py \
-  test/perf/verdicts.py test/perf/budgets.py test/perf/weft_perf.py test/perf/mpi_times.c
+  test/perf/verdicts.py test/perf/budgets.py test/perf/budgets_shm.py test/perf/weft_perf.py \
+  test/perf/mpi_times.c

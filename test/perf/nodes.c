@@ -1,6 +1,7 @@
 #include "nodes.h"
 
 #include <rdma/fi_cm.h>
+#include <rdma/fi_ext_weft.h>
 #include <rdma/fi_tagged.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,8 +28,10 @@ struct network open_network(const struct options* options, struct fi_info* hints
   struct network network = {.bind_flags = FI_TRANSMIT | FI_RECV};
   const enum fi_threading threading = hints->domain_attr->threading;
   hints->fabric_attr->prov_name = strdup(options->provider);
-  const uint64_t flags = options->address != NULL ? FI_SOURCE : 0;
-  MUST(fi_getinfo(FI_VERSION(1, 17), options->address, NULL, flags, hints, &network.info));
+  // libfabric's shm has no device, and would name its endpoints after the address.
+  const char* address = strcmp(options->provider, "shm") == 0 ? NULL : options->address;
+  const uint64_t flags = address != NULL ? FI_SOURCE : 0;
+  MUST(fi_getinfo(FI_VERSION(1, 17), address, NULL, flags, hints, &network.info));
   fi_freeinfo(hints);
 
   // libfabric may answer with a layered provider, and then the figure would be someone else's.
@@ -126,6 +129,21 @@ void inject(const struct node* from, const struct node* to, uint64_t tag) {
   must("fi_tinject", result);
 }
 
+/// A count must come from the lane that FI_WEFT_SHM asks for. Other providers have no such option.
+static void check_lane(const struct node* sender) {
+  const char* setting = getenv("FI_WEFT_SHM");
+  struct fi_weft_statistics counts = {0};
+  size_t size = sizeof counts;
+  if (setting == NULL || fi_getopt(&sender->endpoint->fid, FI_OPT_ENDPOINT, FI_WEFT_OPT_STATISTICS,
+                                   &counts, &size) != 0) {
+    return;
+  }
+  if (strcmp(setting, "0") == 0 && counts.shm_sessions != 0) fail("a pair shares memory");
+  if (strcmp(setting, "1") == 0 && counts.shm_sessions != counts.sessions) {
+    fail("a pair shares no memory; FI_LOG_LEVEL=info says why");
+  }
+}
+
 void greet(const struct node* from, const struct node* to) {
   inject(from, to, kGreetingTag);
   uint64_t payload = 0;
@@ -137,6 +155,7 @@ void greet(const struct node* from, const struct node* to) {
     drive(from);
   } while (read_cq(to, &entry, 1) == 0);
   if (payload != kGreetingTag) fail("a greeting arrived damaged");
+  check_lane(from);
 }
 
 struct node open_peer_of(const struct network* network, const struct node* hub) {

@@ -19,6 +19,7 @@ enum {
   kBystanders = 8,  // Other sources, when matching is by source.
   kReceiversInTurn = 128,
   kTurnsToWarmUp = 128,
+  kMessagesOfBusyPeer = 64,
   kRank = 1,  // Both MPIs send the source's rank as CQ data.
 };
 
@@ -268,6 +269,21 @@ static void open_peers(void) {
   }
 }
 
+/// Every peer is busy in turn, twice over, and then all are silent.
+static void open_after_traffic(void) {
+  network = open_network(&options, tagged_hints());
+  receiver = open_rdm_node(&network);
+  struct node* peers = calloc(options.peers, sizeof *peers);
+  if (peers == NULL) fail("out of memory");
+  for (unsigned i = 0; i < options.peers; ++i) peers[i] = open_peer_of(&network, &receiver);
+  for (unsigned turn = 0; turn < 2 * options.peers; ++turn) {
+    sender = peers[turn % options.peers];
+    for (uint64_t sequence = 0; sequence < kMessagesOfBusyPeer; ++sequence) plain(sequence);
+    greet(&receiver, &sender);
+  }
+  free(peers);
+}
+
 static void open_direct(void) {
   struct fi_info* hints = tagged_hints();
   hints->caps = FI_MSG;
@@ -325,6 +341,7 @@ static const struct loop {
     {"unmatched-by-tag", open_plain, unmatched_by_tag, kUnmatched},
     {"unmatched-by-source", open_directed, unmatched_by_source, kUnmatched | kBySource},
     {"empty-read", open_plain, empty_read, kNoDecoys},
+    {"empty-after-traffic", open_after_traffic, empty_read, kNoDecoys},
     {"direct", open_direct, direct, kNoDecoys},
 };
 

@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 from weftbench import basket_page, callgrind, counts, counts_page, loops, page, stacks, times_page
+from weftbench import lanes, shm_page, shm_times
 from weftbench.process import Failure, output_of
 from weftbench.schedule import Schedule
 from weftbench.times import LARGE
@@ -52,7 +53,7 @@ def made_up_counts(plan: str, weft: dict[str, float] | None = None) -> counts.Co
     costs = []
     for stack, loop in counts.PLANS[plan].rows:
         cost = loops.Cost(own.get(stack.name, 600), 0, 0, 0, 0, 0, 0, 0)
-        if stack == stacks.WEFT:
+        if stack.name == stacks.WEFT.name:
             changed: dict[str, float] = {"empty-read": 50, **(weft or {})}
             cost = replace(cost, own=changed.get(loop.name, cost.own), device=100)
         costs.append(((stack.name, loop.name, loop.depth, loop.peers), asdict(cost)))
@@ -221,6 +222,42 @@ class Stacks(unittest.TestCase):
         self.assertIn("rxm 2.6 is not measured: micromamba is needed", said.getvalue())
 
 
+class SharedMemory(unittest.TestCase):
+    @staticmethod
+    def verdict(figure: int, *repeats: tuple[float, float, float]) -> list[str]:
+        names = [stack.name for stack in shm_times.CONTESTS[shm_times.OPEN_MPI]]
+        values = [dict(zip(names, repeat)) for repeat in repeats]
+        sample = (shm_times.OPEN_MPI, shm_times.FIGURES[figure].name, values)
+        rows = [row[2:] for row in shm_page.verdict_rows(shm_page.Repeats([sample]))]
+        return [cell.strip("*") for cell in rows[figure]]
+
+    def test_the_best_rival_has_the_lowest_latency_or_the_highest_rate(self) -> None:
+        self.assertEqual(self.verdict(0, (2, 3, 2.2)), ["UCX 1.22", "1.10 ±0.00", "met", "missed"])
+        self.assertEqual(self.verdict(1, (2, 1, 4))[:3], ["UCX 1.22", "0.50 ±0.00", "missed"])
+
+    def test_drift_that_all_stacks_share_leaves_the_lead_alone(self) -> None:
+        repeats = [(1.3 * drift, drift, drift) for drift in (1, 2, 4)]
+        self.assertEqual(self.verdict(1, *repeats)[1:], ["1.30 ±0.00", "met", "met"])
+
+    def test_a_lead_within_its_spread_is_a_tie(self) -> None:
+        self.assertEqual(self.verdict(1, (0.9, 1, 1), (1.01, 1, 1), (1.1, 1, 1))[2], "tie")
+
+    def test_a_run_fails_unless_every_message_took_the_lane_that_was_asked_for(self) -> None:
+        def check(setting: str, sent: int, shared: int) -> None:
+            log = f"statistics: sent={sent} replays=0 shm_sent={shared}/64 shm_one_sided=0/0\n"
+            lanes.check(log, {"FI_WEFT_SHM": setting})
+
+        check("1", 8, 8)
+        check("0", 8, 0)
+        for wrong in (("1", 8, 7), ("0", 8, 1), ("1", 0, 0), ("0", 0, 0)):
+            self.assertRaises(Failure, check, *wrong)
+
+    def test_the_target_for_an_inject_in_shared_memory_is_missed_past_its_limit(self) -> None:
+        for own, expected in ((250, {}), (251, {"at most 250": "251"})):
+            targets = counts_page.shm_targets(made_up_counts("shm", {"plain": own}))
+            self.assertEqual(missed(targets), expected)
+
+
 class Page(unittest.TestCase):
     def test_only_the_named_block_is_rewritten(self) -> None:
         text = "a\n<!-- x -->\nold\n<!-- end -->\nb\n<!-- y -->\nkept\n<!-- end -->\n"
@@ -233,6 +270,7 @@ class Page(unittest.TestCase):
         setting = {"device": "", "machine": "", "repeats": 1, "busy": 1, "samples": []}
         with tempfile.TemporaryDirectory() as folder:
             blocks |= times_page.blocks(setting, Path(folder))
+        blocks |= counts_page.blocks("shm", nothing) | shm_page.blocks({**setting, "probe_us": 1})
         text = (Path(__file__).parents[2] / "docs/performance.md").read_text()
         self.assertIn("Unreliable", page.with_blocks(text, blocks))
         self.assertEqual(list(basket_page.recorded_counts(text)), list(counts.RECORDED))

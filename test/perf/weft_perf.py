@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+from weftbench import lanes
+
 PROGRAM = "util/perf/weft-perf"
 OPERATIONS = ("message", "tagged", "write", "read", "atomic")
 BRIEFLY = ("--iterations=8", "--window=4")
@@ -260,3 +262,16 @@ class Failures(Case):
                 with socket.create_connection((LOOPBACK, port)) as stranger:
                     stranger.sendall(words)
                     self.assert_fails(server, reason)
+
+
+class SharedMemory(Case):
+    def test_a_local_pair_takes_the_lane_that_the_setting_selects(self) -> None:
+        for setting in "01":
+            settings = {"FI_WEFT_SHM": setting, **lanes.STATISTICS}
+            result = run("--provider=weft", "--sizes=8,64k,1M", "--check", *BRIEFLY, **settings)
+            self.assertEqual(result.returncode, 0, result.stderr)
+            lanes.check(result.stderr, settings)
+
+    def test_the_shm_provider_runs_although_a_device_has_been_named(self) -> None:
+        rows = self.rows("--provider=shm", "--sizes=8", f"--address={LOOPBACK}", *BRIEFLY)
+        self.assertEqual([row["provider"] for row in rows], ["shm"])

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
-from .counts import RECORDED, RIVALS, Counts
-from .loops import COMPARED, STEPS, Cost
+from .counts import RECORDED, RIVALS, SHM_RIVALS, Counts
+from .loops import COMPARED, MPI_LOOPS, SHM_LOOPS, STEPS, Cost
 from .page import MISSING, block_of, table
 from .process import Failure
-from .stacks import UCX, WEFT, Stack
+from .stacks import WEFT, Stack
 
 Part = Callable[[Cost], float]
 OWN_CODE: Part = attrgetter("own")
@@ -30,19 +30,24 @@ def step_factor(counts: Counts, below: str, above: str) -> float:
     return counts.of(WEFT, above).own / counts.of(WEFT, below).own
 
 
-def _basket(counts: Counts, part: Part, loops: Iterable[str]) -> str:
+def _basket(
+    counts: Counts, part: Part, loops: Iterable[str], rivals: Sequence[Stack] = RIVALS
+) -> str:
+    """UCX is the first of `rivals`."""
+    ucx = rivals[0]
+
     def row(loop: str) -> Sequence[str]:
-        shown = (WEFT, *RIVALS)
+        shown = (WEFT, *rivals)
         found = {stack: part(counts.of(stack, loop)) for stack in shown if counts.has(stack, loop)}
         figures = [f"{found[stack]:,.0f}" if stack in found else MISSING for stack in shown]
         weft = found.pop(WEFT, None)
         if weft is None or not found:
             return f"`{loop}`", *figures, MISSING, MISSING
-        share = f"{weft / found[UCX]:.2f}" if UCX in found else MISSING
+        share = f"{weft / found[ucx]:.2f}" if ucx in found else MISSING
         winners = ", ".join(stack.name for stack, count in found.items() if count <= weft)
         return f"`{loop}`", *figures, share, f"**loses to {winners}**" if winners else "ahead"
 
-    headings = ("Loop", WEFT.name, *(stack.name for stack in RIVALS), "weft ÷ UCX", "Result")
+    headings = ("Loop", WEFT.name, *(stack.name for stack in rivals), "weft ÷ UCX", "Result")
     return table(headings, map(row, loops))
 
 
@@ -52,6 +57,10 @@ def on_softnic(counts: Counts) -> str:
 
 def on_verbs(counts: Counts) -> str:
     return f"All user-space code, on {counts.device}:\n\n{_basket(counts, ALL_CODE, COMPARED)}"
+
+
+def in_shared_memory(counts: Counts) -> str:
+    return f"Own code:\n\n{_basket(counts, OWN_CODE, (*SHM_LOOPS, *MPI_LOOPS), SHM_RIVALS)}"
 
 
 def steps(counts: Counts) -> str:

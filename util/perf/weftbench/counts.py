@@ -9,20 +9,22 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from . import loops, stacks
 from .process import Failure, output_of
-from .stacks import RXM, UCX, VERBS, WEFT, WEFT_ON_NEW, Stack
+from .stacks import RXM, SHM, UCX, UCX_SHM, VERBS, WEFT, WEFT_ON_NEW, WEFT_SHM, Stack
 
 DEEP = 10_000
 MANY_PEERS = 1_000
+LOCAL_PEERS = 255  # Of one rank, on a host that has 256.
 PINNED_PEERS = (1, 16, 64)
 RIVALS = (UCX, *RXM)
+SHM_RIVALS = (UCX_SHM, *SHM)
 RECORDED = (*loops.BASKET, *loops.MPI_LOOPS)  # What the check holds to the page's figures.
-DEVICES = ("softnic", "verbs")
+DEVICES = ("softnic", "shm", "verbs")  # Shared memory is counted as if it were one.
 DEVICE_NAMES = {"softnic": "softnic", "soft-roce": "Soft-RoCE", "siw": "siw",
                 "hardware": "the RDMA device"}
 
@@ -56,7 +58,10 @@ class Plan:
 
 
 def _rows(of: tuple[Stack, ...], *names: str, **more: int) -> Iterator[Row]:
-    return ((stack, loops.Loop(name, stack.provider, **more)) for name in names for stack in of)
+    for name in names:
+        for stack in of:
+            loop = loops.Loop(name, stack.provider, shares_memory=stack.shares_memory)
+            yield stack, replace(loop, **more)
 
 
 def _softnic_rows() -> Iterator[Row]:
@@ -69,6 +74,13 @@ def _softnic_rows() -> Iterator[Row]:
     yield from _rows((WEFT,), "empty-read", peers=MANY_PEERS)
 
 
+def _shm_rows() -> Iterator[Row]:
+    yield from _rows((WEFT_SHM, *SHM_RIVALS), *loops.SHM_LOOPS)
+    yield from _rows((WEFT_SHM, *SHM), *loops.MPI_LOOPS)
+    for peers in (1, LOCAL_PEERS):
+        yield from _rows((WEFT_SHM,), "empty-after-traffic", peers=peers)
+
+
 def _verbs_rows() -> Iterator[Row]:
     # The rest is slow under emulation, and a stack's own code hardly differs by device.
     yield from _rows((WEFT, *RIVALS), *loops.COMPARED, messages=VERBS_MESSAGES)
@@ -79,6 +91,7 @@ def _verbs_rows() -> Iterator[Row]:
 
 PLANS = {
     "softnic": Plan(tuple(dict.fromkeys(_softnic_rows())), pinned=(WEFT, *RXM)),
+    "shm": Plan(tuple(_shm_rows())),
     "verbs": Plan(tuple(_verbs_rows()), pinned=(WEFT,)),
     "check": Plan(tuple(_rows((WEFT,), *RECORDED))),
 }

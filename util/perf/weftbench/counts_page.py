@@ -6,7 +6,7 @@ from typing import Any
 
 from . import basket_page
 from .basket_page import ALL_CODE, OWN_CODE, STEEPEST_STEP, Part, shares, step_factor
-from .counts import DEEP, MANY_PEERS, PINNED_PEERS, Counts
+from .counts import DEEP, LOCAL_PEERS, MANY_PEERS, PINNED_PEERS, Counts
 from .loops import MATCHING_LOOPS, STEPS
 from .page import MISSING, Judgement, Target, table, verdicts
 from .stacks import RXM, UCX, VERBS, WEFT, WEFT_ON_NEW, Stack
@@ -93,6 +93,15 @@ def verbs_targets(counts: Counts) -> Iterator[Target]:
     yield _pinned_target(counts)
 
 
+def shm_targets(counts: Counts) -> Iterator[Target]:
+    def empty_read() -> Judgement:
+        few, many = (counts.of(WEFT, "empty-after-traffic", peers=n).own for n in (1, LOCAL_PEERS))
+        return f"{many / few:.2f} times; {many:.0f} against {few:.0f}", many <= 1.5 * few
+
+    yield Target("8-byte inject", "at most 250", lambda: _at_most(counts.of(WEFT).own, 250))
+    yield Target(f"Empty read, {LOCAL_PEERS} local peers", "1.5 times one peer's", empty_read)
+
+
 def _breakdown(counts: Counts) -> str:
     rows = [
         *((stack, "plain") for stack in (WEFT, WEFT_ON_NEW, UCX, *RXM)),
@@ -156,6 +165,11 @@ def blocks(device: str, figures: Mapping[str, Any]) -> dict[str, str]:
             "count targets": f"Own code, on softnic:\n\n{verdicts(softnic_targets(counts))}",
             "variants": _variants(counts),
             "pinned memory": _pinned(counts),
+        }
+    if device == "shm":
+        return {
+            "count targets in shm": f"Own code:\n\n{verdicts(shm_targets(counts))}",
+            "basket in shm": basket_page.in_shared_memory(counts),
         }
     return {
         "basket on verbs": basket_page.on_verbs(counts),

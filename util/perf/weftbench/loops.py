@@ -25,12 +25,17 @@ STEPS = tuple(
     for call, sizes in (("send", (16, 208, 1024, 8240)), ("inject", (16, 208)))
     for size in sizes
 )
-_OTHERS = ("send-N", "inject-N", "two-threads", *MPI_LOOPS, *MATCHING_LOOPS, "empty-read", "direct")
+# What shared memory carries of the basket. Writes and reads stay with the device.
+SHM_LOOPS = tuple(name for name in COMPARED if name not in ("write", "read"))
+EMPTY_LOOPS = ("empty-read", "empty-after-traffic")
+_OTHERS = ("send-N", "inject-N", "two-threads", *MPI_LOOPS, *MATCHING_LOOPS, *EMPTY_LOOPS, "direct")
 LOOPS = tuple(dict.fromkeys((*BASKET, *_OTHERS)))
 
 # valgrind takes a step for each byte of a `rep movsb`. Long copies would slow a loop so much that a
 # provider's timers would show in its count.
 _VECTOR_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_rep_movsb_threshold=0x1000000"}
+
+_LIBC_COPIES = {"UCX_BUILTIN_MEMCPY_MIN": "inf"}  # Or UCX's copies count as its own code.
 
 _WITH_MANY_DESCRIPTORS = "test/perf/with-many-descriptors"  # For 1,000 endpoints.
 
@@ -53,6 +58,7 @@ class Loop:
     peers: int = 1
     messages: int = 640
     warm_up: int = 384
+    shares_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,9 +122,10 @@ def run(
             f"--peers={loop.peers}",
             f"--messages={loop.messages}",
             f"--warm-up={loop.warm_up}",
-            f"--wait-us={landing_time_us()}",
+            f"--wait-us={0 if loop.shares_memory else landing_time_us()}",
         )
-        settings = {**settings_for(loop.provider), **NO_YIELD, **_VECTOR_COPIES}
+        settings = settings_for(loop.provider, loop.shares_memory)
+        settings |= NO_YIELD | _VECTOR_COPIES | _LIBC_COPIES
         output = output_of(command, {**settings, **(environment or {})})
         window = path.with_suffix(".1")
         if not window.exists():

@@ -15,7 +15,7 @@ from .stacks import NO_YIELD, SOURCE, Stack
 PATIENCE = 60  # In seconds, for an answer or for the job's end.
 
 # Open MPI's parameters, by provider. weft's come from weft-run.
-_PARAMETERS = {
+_PARAMETERS: dict[str, dict[str, str]] = {
     "sm": {"pml": "ob1", "btl": "self,sm"},
     "ucx": {"pml": "ucx", "btl": "self", "pml_ucx_tls": "any", "pml_ucx_devices": "any"},
     "weft": {},

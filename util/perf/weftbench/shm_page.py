@@ -85,7 +85,7 @@ def blocks(figures: Mapping[str, Any]) -> dict[str, str]:
         f"{figures['machine']}; {figures['repeats']} repeats,"
         f" at a raw-verbs latency of about {figures['probe_us'] * 1000:.0f} ns."
     )
-    headings = ("Run", "Measure", "Best rival", "weft's lead", "At least level", f"Aim: {AIM} times")
+    headings = ("Run", "Measure", "Best rival", "weft's lead", "Level or better", f"Aim: {AIM}")
     verdicts = table(headings, verdict_rows(repeats))
     tables = (f"{group}:\n\n{_figures(repeats, contests)}" for group, contests in GROUPS.items())
     return {

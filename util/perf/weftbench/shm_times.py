@@ -119,12 +119,10 @@ def _repeater(turns: Turns, figure: Figure, contest: Sequence[Stack]) -> Callabl
 def measure(build: Path, effort: times.Effort) -> dict[str, Any]:
     bench = times.Bench(build, effort, times.two_cpus())
     jobs = MpiJobs(bench)
+    turns: dict[str, Turns] = dict.fromkeys(CONTESTS, partial(_weft_perf_turns, bench))
+    turns[OPEN_MPI] = jobs.take_turns
     repeaters = {
-        (name, figure.name): _repeater(
-            jobs.take_turns if name == OPEN_MPI else partial(_weft_perf_turns, bench),
-            figure,
-            contest,
-        )
+        (name, figure.name): _repeater(turns[name], figure, contest)
         for name, contest in CONTESTS.items()
         if stacks.is_available(contest[-1])
         for figure in FIGURES

@@ -38,6 +38,7 @@ WEFT_ON_NEW = Stack("weft, libfabric 2.6", "weft", "libfabric")
 RXM = (Stack("rxm 1.17", "verbs;ofi_rxm"), Stack("rxm 2.6", "verbs;ofi_rxm", "libfabric"))
 VERBS = (Stack("verbs 1.17", "verbs"), Stack("verbs 2.6", "verbs", "libfabric"))
 UCX = Stack("UCX 1.22", "ucx", "ucx")
+UCX_SHM = Stack(UCX.name, "ucx", "ucx", shares_memory=True)
 WEFT_SHM = Stack("weft", "weft", shares_memory=True)
 SHM = (Stack("`shm` 1.17", "shm", None, True), Stack("`shm` 2.6", "shm", "libfabric", True))
 
