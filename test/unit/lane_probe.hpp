@@ -13,7 +13,9 @@ extern "C" {
 #include "../api/support/node.h"
 #include "../api/support/wait.h"
 }
-#undef fail  // cmocka's, which hides weft's.
+// These macros of cmocka hide names of weft.
+#undef fail
+#undef skip
 
 namespace weft::test {
 

@@ -6,6 +6,8 @@
 #include "memory_lane.hpp"
 #include "transport/rc/interface.hpp"
 #include "transport/rc/listener.hpp"
+#include "transport/shm/listener.hpp"
+#include "transport/shm/short_path.hpp"
 
 extern "C" {
 #include "../api/support/device.h"
@@ -76,28 +78,33 @@ class MemoryRig final : public Rig {
   std::array<test::MemoryInterface, 2> interfaces_;
 };
 
-class RcRig final : public Rig {
+/// Lanes over the device or, if `kIsLocal`, over shared memory with the device for puts and gets.
+template <bool kIsLocal>
+class DeviceRig final : public Rig {
  public:
-  RcRig() {
+  DeviceRig() {
     const fi_info& info = *open_resources({})->info;
     fabric_ = must(Fabric::open(*info.fabric_attr, nullptr));
     domain_ = must(Domain::open(*fabric_, info, nullptr));
     const Address own = must(Address::from(info.src_addr, info.src_addrlen));
     for (const Side side : {kNear, kFar})
       ends_[side] = std::make_unique<End>(*domain_, own.with_port(0), probes_[side]);
-    ends_[kNear]->factory.connect(ends_[kFar]->listener.address(), 0,
-                                  transport::LaneFactory::Patience::kUntilTimeout);
+    ends_[kNear]->factory().connect(ends_[kFar]->listener.address(), 0,
+                                    transport::LaneFactory::Patience::kUntilTimeout);
     const auto is_connected = [](const Probe& probe) {
       return probe.is_open && probe.lane->has(transport::Lane::Pending::kConnection);
     };
     progress_until([&] { return is_connected(near()) && is_connected(far()); });
+    assert_int_equal(near().lane->is_local(), kIsLocal);
   }
-  ~RcRig() override {
+  ~DeviceRig() override {
     for (const Side side : {kNear, kFar}) kill(side);
   }
 
   void progress(Side side) override {
-    if (ends_[side] != nullptr) ends_[side]->interface.progress<Probe>();
+    if (ends_[side] == nullptr) return;
+    if (kIsLocal) ends_[side]->local.template poll<Probe>();
+    ends_[side]->interface.template progress<Probe>();
   }
   Iov expose(Buffer& buffer) override {
     constexpr int kAccess =
@@ -111,9 +118,11 @@ class RcRig final : public Rig {
   void disturb() override { set_fault("break_rate", "40"); }
   void kill(Side side) override {
     if (ends_[side] == nullptr) return;
-    ends_[side]->factory.set_accepting(false);
-    probes_[side].lane->abandon(Error(FI_WEFT_E_CANCELED));
-    probes_[side].lane.reset();
+    ends_[side]->factory().set_accepting(false);
+    for (Probe* probe : {&probes_[side], &ends_[side]->echo}) {
+      if (probe->lane != nullptr) probe->lane->abandon(Error(FI_WEFT_E_CANCELED));
+      probe->lane.reset();
+    }
     ends_[side].reset();
   }
 
@@ -128,21 +137,37 @@ class RcRig final : public Rig {
         : probe(its_probe),
           interface(domain, *this, rc::Geometry(domain, receive_depth(domain), false)),
           listener(domain, 1, 0),
-          factory(interface, listener, *this, statistics, {}) {
+          rc_factory(interface, listener, *this, statistics, {}),
+          local(domain, interface),
+          local_factory(local, rc_factory, *this, {}) {
       assert_false(must(interface.pin_buffers()).has_value());
       must(interface.start<Probe>());
       must(listener.bind(address));
-      factory.set_accepting(true);
+      factory().set_accepting(true);
+      if (kIsLocal) {
+        local.open();
+        local_factory.listen();
+      }
       must(listener.listen());
     }
     void on_failure(Error error) override { FAIL("%s", error.sentence().c_str()); }
-    void adopt(std::unique_ptr<transport::Lane> lane) override { probe.take(std::move(lane)); }
+    void adopt(std::unique_ptr<transport::Lane> lane) override {
+      Probe& user = lane->is_echo() ? echo : probe;
+      user.take(std::move(lane));
+    }
+    transport::LaneFactory& factory() {
+      if (kIsLocal) return local_factory;
+      return rc_factory;
+    }
 
     Probe& probe;
+    Probe echo;  // Of the lane on which a local peer's puts and gets come.
     fi_weft_statistics statistics = {};
     rc::Interface interface;
     rc::Listener listener;
-    rc::LaneFactory factory;
+    rc::LaneFactory rc_factory;
+    shm::Interface local;
+    shm::LaneFactory local_factory;
   };
 
   std::unique_ptr<Fabric> fabric_;
@@ -150,6 +175,9 @@ class RcRig final : public Rig {
   std::vector<verbs::Owned<ibv_mr>> regions_;
   std::array<std::unique_ptr<End>, 2> ends_;
 };
+
+using RcRig = DeviceRig<false>;
+using SharedMemoryRig = DeviceRig<true>;
 
 wire::Header numbered(uint64_t number) { return {wire::control(wire::Type::kMessage), 0, number}; }
 
@@ -166,10 +194,11 @@ Iov iov_of(const Buffer& buffer) {
 
 }  // namespace
 
-#define LANE_TEST(name)                               \
-  static void name(Rig& rig);                         \
-  TEST(name##_in_memory) { name(make<MemoryRig>()); } \
-  TEST(name##_over_rc) { name(make<RcRig>()); }       \
+#define LANE_TEST(name)                                              \
+  static void name(Rig& rig);                                        \
+  TEST(name##_in_memory) { name(make<MemoryRig>()); }                \
+  TEST(name##_over_rc) { name(make<RcRig>()); }                      \
+  TEST(name##_over_shared_memory) { name(make<SharedMemoryRig>()); } \
   static void name(Rig& rig)
 
 LANE_TEST(frames_arrive_once_and_in_order) {
@@ -281,10 +310,15 @@ TEST(what_goes_out_at_once_keeps_its_order_and_what_is_declined_leaves_no_trace)
 
 LANE_TEST(a_frame_that_has_arrived_outlives_its_sender) {
   Ticket ticket;
-  rig.near().send(numbered(7), {}, ticket.at(Level::kArrived));
+  bool is_sent = false;
+  rig.near().post(
+      [&] { return is_sent = rig.near().lane->send({numbered(7)}, ticket.at(Level::kArrived)); });
+  // A frame that is complete at once never holds its tracker.
+  const auto has_arrived = [&] { return is_sent && ticket.holds == 0; };
   // The far end takes its turn only if the frame can't arrive without it.
-  for (int turn = 0; turn < 1000 && ticket.ends == 0; ++turn) rig.progress(kNear);
-  rig.progress_until([&] { return ticket.ends == 1; });
+  for (int turn = 0; turn < 1000 && !has_arrived(); ++turn) rig.progress(kNear);
+  rig.progress_until(has_arrived);
+  assert_int_equal(ticket.ends, rig.near().lane->is_local() ? 0 : 1);
   assert_false(static_cast<bool>(ticket.result));
   rig.kill(kNear);
   rig.progress_until([&] { return rig.far().has_ended; });
@@ -310,6 +344,8 @@ LANE_TEST(the_death_of_the_peer_ends_each_request_once_and_then_the_lane) {
   std::array<Ticket, 6> tickets;
   for (Ticket& ticket : tickets) rig.near().send(numbered(0), {}, ticket.at(Level::kCounted));
   rig.progress_until([&] { return tickets.back().holds == 1; }, {kNear});
+  // A local lane that ends would still take them, as a killed process can't.
+  rig.far().after_frame = [] { throw std::bad_alloc(); };
   rig.kill(kFar);
   rig.progress_until([&] { return rig.near().has_ended; });
   for (const Ticket& ticket : tickets) {
@@ -333,7 +369,11 @@ LANE_TEST(a_flush_completes_after_all_that_is_before_it) {
 LANE_TEST(a_goodbye_ends_the_far_lane_after_the_last_frame) {
   constexpr size_t kFrames = 50;
   for (size_t number = 0; number < kFrames; ++number) rig.near().send(numbered(number));
-  rig.near().post([&] { return rig.near().lane->say_goodbye(); });
+  bool is_said = false;
+  rig.near().post([&] { return is_said = rig.near().lane->say_goodbye(); });
+  rig.progress_until([&] { return is_said; });
+  // In shared memory it takes no frame, and the peer sees it when the lane ends.
+  if (rig.near().lane->is_local()) rig.near().lane->end(Error(FI_WEFT_E_CANCELED));
   rig.progress_until([&] { return rig.far().has_ended; });
   assert_int_equal(rig.far().frames.size(), kFrames);
   assert_int_equal(rig.far().lane->ending().code(), FI_WEFT_E_PEER_CLOSED);

@@ -35,3 +35,7 @@ TESTS += test/unit/protocol
 test_unit_protocol_SOURCES = test/unit/lane_probe.hpp test/unit/lane_promises.cpp \
   test/unit/memory_lane.cpp test/unit/memory_lane.hpp test/unit/protocol.cpp
 test_unit_protocol_LDADD = prov/libweft.la $(API_SUPPORT)
+check_PROGRAMS += test/unit/ring
+TESTS += test/unit/ring
+test_unit_ring_SOURCES = test/unit/ring.cpp
+test_unit_ring_LDADD = prov/libweft.la $(API_SUPPORT)
