@@ -302,6 +302,7 @@ static void exchange_through_breaks(struct end* end) {
   print_message("the %s end: %" PRIu64 " reconnects, %" PRIu64 " replays\n",
                 end->older ? "older" : "newer", statistics.reconnects, statistics.replays);
   assert_true(statistics.sent_inline.messages > 0 && statistics.sent_buffered.messages > 0);
+  assert_int_equal(statistics.shm_sessions + statistics.shm_sent.messages, 0);
   // A target can count only the reads that reach it as frames.
   if (end->plan.rma_as_frames) assert_true(fi_cntr_read(end->node->counters.remote_read) > 0);
 }
@@ -335,6 +336,8 @@ static void be_the_older_end(struct process* parent) {
 
 static void talk_to_older_peer(struct plan plan) {
   require_softnic();
+  // The newer end looks for shared memory, as it does by default, and has to do without.
+  set_variable("FI_WEFT_SHM", NULL);
   set_variable("FI_WEFT_UNMATCHED_LIMIT", kUnmatchedLimit);
   // libfabric reads its path once, so this process has it start before the path changes.
   fi_freeinfo(get_info(OPTIONS()));
