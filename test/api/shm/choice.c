@@ -25,7 +25,7 @@ static void expect_the_device(struct pair pair) {
   expect_no_event(pair.a->eq);
 }
 
-TEST(peers_on_one_host_share_memory_with_no_setting) {
+LOCAL_TEST(peers_on_one_host_share_memory_with_no_setting) {
   const struct pair pair = open_pair(OPTIONS());
   pass_each_protocol(pair);
   assert_sessions(pair.a, 1, 0);
@@ -35,14 +35,14 @@ TEST(peers_on_one_host_share_memory_with_no_setting) {
   assert_int_equal(sent.bytes, kInlineSize + kBufferedSize + kSegmentedSize + kRendezvousSize);
 }
 
-TEST(an_endpoint_reaches_itself_through_memory) {
+LOCAL_TEST(an_endpoint_reaches_itself_through_memory) {
   struct node* node = open_node(OPTIONS());
   node->peer = insert_node(node, node);
   FOR_EACH_PROTOCOL(size) pass_message(node, node, size);
   assert_sessions(node, 1, 0);
 }
 
-TEST(a_long_message_takes_one_copy_and_no_registration) {
+LOCAL_TEST(a_long_message_takes_one_copy_and_no_registration) {
   struct node* node = open_node(OPTIONS(EVERYTHING));
   const struct process* child = start_local_peer(node);
   if (!can_read_memory_of(child)) skip_because("the kernel forbids process_vm_readv");
@@ -52,18 +52,18 @@ TEST(a_long_message_takes_one_copy_and_no_registration) {
   assert_int_equal(statistics.cache_hits + statistics.cache_misses, 0);
 }
 
-TEST(the_setting_turns_it_off_at_the_caller) {
+LOCAL_TEST(the_setting_turns_it_off_at_the_caller) {
   struct node* caller = open_remote_node(OPTIONS());
   assert_int_equal(count_mappings("weft-commons"), 0);
   expect_the_device((struct pair){caller, open_node(OPTIONS())});
 }
 
-TEST(the_setting_turns_it_off_at_the_one_called) {
+LOCAL_TEST(the_setting_turns_it_off_at_the_one_called) {
   struct node* caller = open_node(OPTIONS());
   expect_the_device((struct pair){caller, open_remote_node(OPTIONS())});
 }
 
-TEST(the_option_turns_it_off_at_either_end_before_or_after_enabling) {
+LOCAL_TEST(the_option_turns_it_off_at_either_end_before_or_after_enabling) {
   for (int variant = 0; variant < 4; ++variant) {
     const bool is_early = variant & 1;
     struct node* node = open_node(OPTIONS(.disabled = is_early));
@@ -90,13 +90,13 @@ static void cross_first_sends(struct process* other) {
   }
 }
 
-TEST(first_sends_that_cross_make_one_session) {
+LOCAL_TEST(first_sends_that_cross_make_one_session) {
   struct process* child = start_child(cross_first_sends);
   cross_first_sends(child);
   join_child(child);
 }
 
-TEST(traffic_of_every_kind_keeps_its_order_among_many_busy_peers) {
+LOCAL_TEST(traffic_of_every_kind_keeps_its_order_among_many_busy_peers) {
   enum { kNodes = 8 };  // More than a worker polls without being rung.
   struct model* model = open_model(kNodes, OPTIONS(), 1);
   send_all_to_all(model);
@@ -109,7 +109,7 @@ TEST(traffic_of_every_kind_keeps_its_order_among_many_busy_peers) {
   }
 }
 
-TEST(none_of_many_busy_senders_is_overlooked) {
+LOCAL_TEST(none_of_many_busy_senders_is_overlooked) {
   enum { kSenders = 7, kBurst = 20 };
   struct node* hub = open_node(OPTIONS(EVERYTHING));
   struct node* senders[kSenders];
@@ -131,7 +131,7 @@ TEST(none_of_many_busy_senders_is_overlooked) {
   }
 }
 
-TEST(a_call_that_is_declined_hands_what_waits_to_the_device_in_order) {
+LOCAL_TEST(a_call_that_is_declined_hands_what_waits_to_the_device_in_order) {
   enum { kCount = 24 };
   const struct pair pair = open_pair(OPTIONS(EVERYTHING, .order = FI_ORDER_SAS));
   const struct region* region = expose(pair.b, sizeof(uint64_t));

@@ -71,7 +71,7 @@ static void talk_with_a_full_folder(struct process* parent) {
   talk_to_a_child_and_kill_it();
 }
 
-TEST(a_full_dev_shm_makes_no_difference) {
+LOCAL_TEST(a_full_dev_shm_makes_no_difference) {
   join_child(start_confined(talk_with_a_full_folder, kNoMounts));
 }
 
@@ -80,7 +80,7 @@ static void talk_without_the_folder(struct process* parent) {
   talk_to_a_child_and_kill_it();
 }
 
-TEST(nor_does_an_absent_one) {
+LOCAL_TEST(nor_does_an_absent_one) {
   if (!on_softnic()) skip_because("a real device needs the rest of /dev");
   join_child(start_confined(talk_without_the_folder, kNoMounts));
 }
@@ -106,7 +106,7 @@ static void talk_in_an_empty_folder(struct process* parent) {
   assert_int_equal(socket_name_of(pair.a).address.sun_path[0], 0);
 }
 
-TEST(a_killed_peer_leaves_no_file) {
+LOCAL_TEST(a_killed_peer_leaves_no_file) {
   join_child(start_confined(talk_in_an_empty_folder, kNoMounts));
 }
 
@@ -136,7 +136,7 @@ static void be_forbidden_to_read(struct process* parent) {
   receive_in_two_copies(parent, open_node(OPTIONS(EVERYTHING)));
 }
 
-TEST(long_messages_go_through_the_ring_where_process_vm_readv_is_forbidden) {
+LOCAL_TEST(long_messages_go_through_the_ring_where_process_vm_readv_is_forbidden) {
   struct process* child = start_confined(be_forbidden_to_read, "needs seccomp");
   exchange_long_messages(child, open_node(OPTIONS(EVERYTHING)));
   join_child(child);
@@ -175,7 +175,7 @@ static void live_in_another_pid_namespace(struct process* parent) {
   _exit(0);  // LeakSanitizer would look for its threads in the wrong /proc.
 }
 
-TEST(peers_in_different_pid_namespaces_share_memory) {
+LOCAL_TEST(peers_in_different_pid_namespaces_share_memory) {
   if (on_softnic()) set_variable("FI_WEFT_PEER_TIMEOUT", "2s");
   struct process* child = start_confined(live_in_another_pid_namespace, "needs a PID namespace");
   struct node* node = open_node(OPTIONS(EVERYTHING));
@@ -204,7 +204,7 @@ static void be_another_user(struct process* parent) {
   serve_forever();
 }
 
-TEST(another_user_gets_the_device_and_none_of_our_memory) {
+LOCAL_TEST(another_user_gets_the_device_and_none_of_our_memory) {
   struct process* child = start_confined(be_another_user, "only root can become another user");
   set_variable("FI_WEFT_LINGER", "100ms");
   struct node* node = open_node(OPTIONS(EVERYTHING));
@@ -241,7 +241,7 @@ static void fork_and_serve(struct process* parent) {
   serve_forever();
 }
 
-TEST(a_forked_child_has_none_of_the_memory_and_does_not_hide_its_parents_death) {
+LOCAL_TEST(a_forked_child_has_none_of_the_memory_and_does_not_hide_its_parents_death) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "600s");
   struct node* node = open_node(OPTIONS(EVERYTHING));
   struct process* child = start_child(fork_and_serve);
@@ -260,7 +260,7 @@ TEST(a_forked_child_has_none_of_the_memory_and_does_not_hide_its_parents_death) 
 static bool is_forked;
 int __lsan_is_turned_off(void) { return is_forked; }
 
-TEST(a_forked_child_that_exits_leaves_its_parents_traffic_alone) {
+LOCAL_TEST(a_forked_child_that_exits_leaves_its_parents_traffic_alone) {
   const struct pair pair = open_local_pair(OPTIONS());
   struct stream* a = open_stream(pair.a, 120);
   struct stream* b = open_stream(pair.b, 120);
@@ -328,12 +328,12 @@ static uint64_t surround_a_hub(struct crowd crowd) {
   return local;
 }
 
-TEST(the_usual_limit_on_descriptors_lets_a_rank_share_memory_with_255_others) {
+LOCAL_TEST(the_usual_limit_on_descriptors_lets_a_rank_share_memory_with_255_others) {
   if (!on_softnic()) skip_because("takes too long in a guest");
   assert_int_equal(surround_a_hub((struct crowd){1024, 255}), 255);
 }
 
-TEST(under_a_low_limit_the_device_takes_the_peers_that_are_too_many) {
+LOCAL_TEST(under_a_low_limit_the_device_takes_the_peers_that_are_too_many) {
   for (int hub_calls = 0; hub_calls < 2; ++hub_calls)
     assert_in_range(surround_a_hub((struct crowd){96, 56, hub_calls}), 1, 55);
 }

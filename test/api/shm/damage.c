@@ -41,7 +41,7 @@ static void expect_rejection(struct node* node) {
   assert_true(warnings_logged() > 0);
 }
 
-TEST(rubbish_ends_that_pair_with_a_reason_and_the_next_message_makes_a_new_one) {
+LOCAL_TEST(rubbish_ends_that_pair_with_a_reason_and_the_next_message_makes_a_new_one) {
   for (uint64_t seed = 0; seed < scaled(4, 50); ++seed) {
     const struct pair pair = open_local_pair(OPTIONS());
     const struct mapping memory = map_the_pair();
@@ -74,7 +74,7 @@ static char* line_with(struct mapping memory, uint64_t word) {
   return memory.bytes + (found - memory.bytes) / 64 * 64;
 }
 
-TEST(each_kind_of_damage_to_a_record_is_found_and_what_came_before_is_delivered) {
+LOCAL_TEST(each_kind_of_damage_to_a_record_is_found_and_what_came_before_is_delivered) {
   // Offsets in a record, as docs/protocol.md gives them.
   const struct {
     size_t offset;
@@ -180,7 +180,7 @@ static size_t advance(struct blind_traffic* traffic, bool may_send) {
   return take_ends(node->tx_cq, traffic->is_sending);
 }
 
-TEST(memory_that_changes_while_it_is_read_ends_the_pair_and_every_send) {
+LOCAL_TEST(memory_that_changes_while_it_is_read_ends_the_pair_and_every_send) {
   set_variable("FI_WEFT_LINGER", "100ms");
   set_variable("FI_WEFT_PEER_TIMEOUT", "3s");
   for (uint64_t seed = 0; seed < scaled(12, 500); ++seed) {
@@ -294,7 +294,7 @@ static struct record spoil(struct record record, size_t flaw) {
 }
 enum { kFlawsWithoutFiles = 3, kFlaws = 6 };
 
-TEST(a_bad_hello_is_hung_up_on_with_a_reason) {
+LOCAL_TEST(a_bad_hello_is_hung_up_on_with_a_reason) {
   const struct pair pair = open_local_pair(OPTIONS());
   const struct record good = hello_of(open_remote_node(OPTIONS()), 0);
   struct record hellos[5 + kFlawsWithoutFiles] = {good, good, good, good, good};
@@ -316,7 +316,7 @@ TEST(a_bad_hello_is_hung_up_on_with_a_reason) {
   assert_true(is_answered(connect_to(pair.b), &good));
 }
 
-TEST(a_bad_confirmation_leaves_no_session_and_no_memory) {
+LOCAL_TEST(a_bad_confirmation_leaves_no_session_and_no_memory) {
   struct node* node = open_node(OPTIONS());
   const struct record hello = hello_of(open_remote_node(OPTIONS()), 0);
   const struct record good = {{.bytes = "A"}, 1, 1, hello.file_size, hello.seals};
@@ -333,7 +333,7 @@ TEST(a_bad_confirmation_leaves_no_session_and_no_memory) {
   expect_no_event(node->eq);
 }
 
-TEST(a_bad_answer_sends_the_caller_to_the_device) {
+LOCAL_TEST(a_bad_answer_sends_the_caller_to_the_device) {
   for (size_t flaw = 0; flaw <= kFlaws; ++flaw) {
     const struct pair pair = open_pair(OPTIONS());
     const int listener = take_socket_of(pair.b);

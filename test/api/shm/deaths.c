@@ -24,7 +24,7 @@ static void expect_peer_down(struct node* node) {
   assert_false(poll_event(node->eq, &second));
 }
 
-TEST(a_death_ends_each_operation_once_and_leaves_nothing_behind) {
+LOCAL_TEST(a_death_ends_each_operation_once_and_leaves_nothing_behind) {
   set_endless_timeout();
   struct node* node = open_node(OPTIONS(EVERYTHING));
   struct process* child = start_local_peer(node);
@@ -68,7 +68,7 @@ static void stream_until_death(struct process* parent) {
   for (;;) advance_stream(stream);
 }
 
-TEST(a_death_at_a_random_moment_spoils_no_message_and_no_other_pair) {
+LOCAL_TEST(a_death_at_a_random_moment_spoils_no_message_and_no_other_pair) {
   set_endless_timeout();
   struct node* hub = open_node(OPTIONS());
   struct node* bystander = open_node(OPTIONS());
@@ -119,7 +119,7 @@ static void call_until_death(struct process* parent) {
   serve_forever();
 }
 
-TEST(a_death_while_the_pair_is_made_ends_each_operation_once) {
+LOCAL_TEST(a_death_while_the_pair_is_made_ends_each_operation_once) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "500ms");  // For those that die before they are called.
   struct node* node = open_node(OPTIONS());
   const char* bytes = blank(kRendezvousSize);
@@ -197,7 +197,7 @@ static size_t kill_after_instructions(struct node* node, size_t limit) {
   return steps;
 }
 
-TEST(a_death_at_any_instruction_of_a_send_leaves_whole_frames_only) {
+LOCAL_TEST(a_death_at_any_instruction_of_a_send_leaves_whole_frames_only) {
   set_endless_timeout();
   capture_log();
   struct node* node = open_node(OPTIONS(EVERYTHING));
@@ -230,7 +230,7 @@ static void send_from_a_torn_buffer(struct process* parent) {
   serve_forever();
 }
 
-TEST(a_sender_that_faults_in_the_middle_of_a_frame_delivers_only_what_came_before) {
+LOCAL_TEST(a_sender_that_faults_in_the_middle_of_a_frame_delivers_only_what_came_before) {
   set_endless_timeout();
   const size_t sizes[] = {32, 200, kBufferedSize, kSegmentedSize, 80000};
   struct node* node = open_node(OPTIONS(EVERYTHING));
@@ -292,12 +292,12 @@ static void receive_from_one_that_leaves(struct farewell farewell, bool polls_me
   clean_up();
 }
 
-TEST(what_a_sender_left_in_the_ring_reaches_a_receiver_that_first_polls_afterwards) {
+LOCAL_TEST(what_a_sender_left_in_the_ring_reaches_a_receiver_that_first_polls_afterwards) {
   for (enum way_out way = kClose; way <= kExitAtOnce; ++way)
     receive_from_one_that_leaves((struct farewell){way, 50}, false);
 }
 
-TEST(injects_that_the_ring_has_no_room_for_are_delivered_at_close_and_at_exit) {
+LOCAL_TEST(injects_that_the_ring_has_no_room_for_are_delivered_at_close_and_at_exit) {
   receive_from_one_that_leaves((struct farewell){kClose, 5000}, true);
   receive_from_one_that_leaves((struct farewell){kExit, 5000}, true);
 }

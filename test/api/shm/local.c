@@ -8,9 +8,9 @@
 
 #include "../support/connected.h"
 
-// A child keeps what its parent has set.
-__attribute__((constructor)) static void use_the_default(int argc, char** argv) {
-  if (!is_child_command(argc, argv)) unsetenv("FI_WEFT_SHM");
+void use_the_default_lanes(void) {
+  unsetenv("FI_WEFT_SHM");
+  unsetenv("WEFT_TEST_SHM");
 }
 
 struct node* open_remote_node(struct options options) {

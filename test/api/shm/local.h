@@ -1,10 +1,19 @@
-// What the tests of shared memory have in common. A program that has this runs without FI_WEFT_SHM,
-// whatever its suite has set.
+// What the tests of shared memory have in common.
 #pragma once
 
 #include <sys/un.h>
 
 #include "../support/traffic.h"
+
+/// Defines a case that starts without FI_WEFT_SHM, whichever lane its suite has chosen.
+#define LOCAL_TEST(name)         \
+  static void name##_body(void); \
+  TEST(name) {                   \
+    use_the_default_lanes();     \
+    name##_body();               \
+  }                              \
+  static void name##_body(void)
+void use_the_default_lanes(void);
 
 #define EVERYTHING .caps = FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE
 

@@ -25,7 +25,7 @@ static struct message* send_to_hub(const struct star* star, size_t lane, uint64_
   return post_send(star->peers[lane], star->peers[lane]->peer, tag, size);
 }
 
-TEST(wildcard_receives_are_taken_in_order_by_either_lane) {
+LOCAL_TEST(wildcard_receives_are_taken_in_order_by_either_lane) {
   const struct star star = open_star(OPTIONS(EVERYTHING));
   FOR_EACH_PROTOCOL(size) {
     const size_t lanes[] = {kLocal, kRemote, kRemote, kLocal};
@@ -40,7 +40,7 @@ TEST(wildcard_receives_are_taken_in_order_by_either_lane) {
   }
 }
 
-TEST(unmatched_messages_of_both_lanes_are_taken_in_the_order_of_their_arrival) {
+LOCAL_TEST(unmatched_messages_of_both_lanes_are_taken_in_the_order_of_their_arrival) {
   const struct star star = open_star(OPTIONS(EVERYTHING));
   enum { kCount = 16 };
   for (size_t tag = 0; tag < kCount; ++tag) {
@@ -57,7 +57,7 @@ TEST(unmatched_messages_of_both_lanes_are_taken_in_the_order_of_their_arrival) {
   }
 }
 
-TEST(a_directed_receive_passes_over_the_other_lanes_message) {
+LOCAL_TEST(a_directed_receive_passes_over_the_other_lanes_message) {
   const struct star star = open_star(OPTIONS(EVERYTHING));
   for (size_t lane = 0; lane < kLanes; ++lane) {
     const struct message* directed = post_receive(star.hub, lane, 1, kInlineSize);
@@ -70,7 +70,7 @@ TEST(a_directed_receive_passes_over_the_other_lanes_message) {
   }
 }
 
-TEST(a_claimed_message_waits_while_the_other_lanes_is_received) {
+LOCAL_TEST(a_claimed_message_waits_while_the_other_lanes_is_received) {
   const struct star star = open_star(OPTIONS(EVERYTHING));
   for (size_t lane = 0; lane < kLanes; ++lane) {
     FOR_EACH_PROTOCOL(size) {
@@ -94,7 +94,7 @@ TEST(a_claimed_message_waits_while_the_other_lanes_is_received) {
   }
 }
 
-TEST(what_is_cancelled_matches_nothing_on_either_lane) {
+LOCAL_TEST(what_is_cancelled_matches_nothing_on_either_lane) {
   const struct star star = open_star(OPTIONS(EVERYTHING));
   for (size_t lane = 0; lane < kLanes; ++lane) {
     struct message* receive = post_receive(star.hub, FI_ADDR_UNSPEC, 1, kRendezvousSize);
@@ -134,7 +134,7 @@ static void add_ones(struct process* parent) {
   tell(parent, sum);
 }
 
-TEST(atomics_from_both_lanes_on_one_location_stay_atomic) {
+LOCAL_TEST(atomics_from_both_lanes_on_one_location_stay_atomic) {
   struct node* node = open_node(OPTIONS(EVERYTHING));
   const struct region* region = expose(node, sizeof(uint64_t));
   struct process* adders[2 * kLanes];
@@ -157,7 +157,7 @@ TEST(atomics_from_both_lanes_on_one_location_stay_atomic) {
   assert_int_equal(fetched, total * (total - 1) / 2);
 }
 
-TEST(messages_of_both_lanes_count_toward_a_trigger_that_sends_cq_data_on_both) {
+LOCAL_TEST(messages_of_both_lanes_count_toward_a_trigger_that_sends_cq_data_on_both) {
   const struct star star = open_star(OPTIONS(.caps = FI_TAGGED | FI_TRIGGER, .counters = true));
   struct fid_cntr* received = star.hub->counters.recv;
   struct fi_triggered_context triggers[kLanes];

@@ -12,14 +12,14 @@ static void write_and_read(struct node* node, const struct region* region) {
   }
 }
 
-TEST(rma_needs_no_progress_at_a_target_that_has_never_polled) {
+LOCAL_TEST(rma_needs_no_progress_at_a_target_that_has_never_polled) {
   const struct pair pair = open_pair(OPTIONS(EVERYTHING));
   pair.b->asleep = true;
   write_and_read(pair.a, expose(pair.b, kRendezvousSize));
   assert_sessions(pair.a, 1, 0);
 }
 
-TEST(rma_needs_no_progress_at_a_target_that_has_stopped_polling) {
+LOCAL_TEST(rma_needs_no_progress_at_a_target_that_has_stopped_polling) {
   const struct pair pair = open_local_pair(OPTIONS(EVERYTHING));
   const struct region* region = expose(pair.b, kRendezvousSize);
   pair.b->asleep = true;
@@ -35,7 +35,7 @@ static void be_a_target(struct process* parent) {
   serve_forever();
 }
 
-TEST(rma_reaches_a_target_that_is_stopped) {
+LOCAL_TEST(rma_reaches_a_target_that_is_stopped) {
   struct node* node = open_node(OPTIONS(EVERYTHING));
   struct process* child = start_child(be_a_target);
   meet(child, node);
@@ -47,7 +47,7 @@ TEST(rma_reaches_a_target_that_is_stopped) {
   assert_sessions(node, 1, 0);
 }
 
-TEST(a_send_does_not_overtake_a_write) {
+LOCAL_TEST(a_send_does_not_overtake_a_write) {
   const struct pair pair = open_local_pair(OPTIONS(EVERYTHING, .order = FI_ORDER_SAW));
   const struct region* region = expose(pair.b, kRendezvousSize);
   char* bytes = blank(kRendezvousSize);
@@ -63,7 +63,7 @@ TEST(a_send_does_not_overtake_a_write) {
   }
 }
 
-TEST(the_cq_data_of_a_write_comes_after_its_bytes_and_names_the_writer) {
+LOCAL_TEST(the_cq_data_of_a_write_comes_after_its_bytes_and_names_the_writer) {
   const struct pair pair = open_local_pair(OPTIONS(EVERYTHING));
   const struct region* region = expose(pair.b, kRendezvousSize);
   FOR_EACH_PROTOCOL(size) {
@@ -78,7 +78,7 @@ TEST(the_cq_data_of_a_write_comes_after_its_bytes_and_names_the_writer) {
   assert_sessions(pair.b, 1, 0);
 }
 
-TEST(a_send_does_not_overtake_the_cq_data_of_a_write) {
+LOCAL_TEST(a_send_does_not_overtake_the_cq_data_of_a_write) {
   const struct pair pair = open_local_pair(OPTIONS(EVERYTHING, .order = FI_ORDER_SAW));
   const struct region* region = expose(pair.b, sizeof(uint64_t));
   for (uint64_t round = 0; round < 50; ++round) {
@@ -122,15 +122,15 @@ static void keep_to_keys(struct options options) {
   expect_no_event(pair.a->eq);
 }
 
-TEST(keys_keep_their_rights_and_bounds_and_are_no_good_once_closed) {
+LOCAL_TEST(keys_keep_their_rights_and_bounds_and_are_no_good_once_closed) {
   keep_to_keys(OPTIONS(EVERYTHING));
 }
 
-TEST(the_same_holds_where_rma_travels_as_frames) {
+LOCAL_TEST(the_same_holds_where_rma_travels_as_frames) {
   keep_to_keys(OPTIONS(EVERYTHING | FI_RMA_EVENT, .counters = true));
 }
 
-TEST(a_target_that_counts_rma_gets_it_through_shared_memory) {
+LOCAL_TEST(a_target_that_counts_rma_gets_it_through_shared_memory) {
   const struct pair pair = open_local_pair(OPTIONS(EVERYTHING | FI_RMA_EVENT, .counters = true));
   write_and_read(pair.a, expose(pair.b, kRendezvousSize));
   const size_t each = COUNT_OF(kSizeOfEachProtocol);

@@ -196,7 +196,7 @@ static struct host_usage measure(struct process** ranks, const char* when) {
   return (struct host_usage){sum, slab};
 }
 
-TEST(ranks_that_all_talk_to_each_other_take_little_memory) {
+LOCAL_TEST(ranks_that_all_talk_to_each_other_take_little_memory) {
   const int64_t count = (int64_t)rank_count();
   struct process** ranks = blank(count * sizeof(struct process*));
   struct name* names = blank(count * sizeof *names);

@@ -39,7 +39,7 @@ static long await_message(void* argument) {
   }
 }
 
-TEST(a_waiting_rank_sleeps_until_a_message_of_any_protocol_comes) {
+LOCAL_TEST(a_waiting_rank_sleeps_until_a_message_of_any_protocol_comes) {
   for (enum way way = kReadQueue; way < kWays; ++way) {
     // The first message also makes the pair.
     const struct pair pair = open_pair(kWaitable);
@@ -61,7 +61,7 @@ TEST(a_waiting_rank_sleeps_until_a_message_of_any_protocol_comes) {
 }
 
 // A tick would also wake it, later. So the descriptor must be readable when the send returns.
-TEST(a_send_wakes_a_sleeper_at_once_however_busy_it_was_before) {
+LOCAL_TEST(a_send_wakes_a_sleeper_at_once_however_busy_it_was_before) {
   const struct pair pair = open_local_pair(kWaitable);
   const int descriptor = wait_descriptor(&pair.b->rx_cq->fid);
   for (int busy = 0; busy < 40; ++busy) {
@@ -76,7 +76,7 @@ TEST(a_send_wakes_a_sleeper_at_once_however_busy_it_was_before) {
   }
 }
 
-TEST(a_sender_that_sleeps_on_a_full_ring_is_woken_when_there_is_room) {
+LOCAL_TEST(a_sender_that_sleeps_on_a_full_ring_is_woken_when_there_is_room) {
   const struct pair pair = open_local_pair(kWaitable);
   const size_t sizes[] = {kInlineSize, kBufferedSize};
   for (size_t i = 0; i < COUNT_OF(sizes); ++i) {
@@ -99,7 +99,7 @@ static long await_entry(void* cq) {
   return fi_cq_sread(cq, &entry, 1, NULL, kPatienceMs);
 }
 
-TEST(the_death_of_its_peer_wakes_a_sleeper) {
+LOCAL_TEST(the_death_of_its_peer_wakes_a_sleeper) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "600s");
   struct node* node = open_node(OPTIONS(EVERYTHING, .wait = FI_WAIT_FD));
   struct process* child = start_local_peer(node);
@@ -154,11 +154,11 @@ static void run_ring(size_t count) {
   for (size_t i = 0; i < count; ++i) join_child(ranks[i]);
 }
 
-TEST(no_wake_up_is_lost_in_a_ping_pong_that_spins_and_sleeps_by_turns) { run_ring(2); }
+LOCAL_TEST(no_wake_up_is_lost_in_a_ping_pong_that_spins_and_sleeps_by_turns) { run_ring(2); }
 
 static void restore_cores(void* all) { sched_setaffinity(0, sizeof(cpu_set_t), all); }
 
-TEST(more_ranks_than_cores_get_on) {
+LOCAL_TEST(more_ranks_than_cores_get_on) {
   cpu_set_t* all = blank(sizeof *all);
   assert_ok(sched_getaffinity(0, sizeof *all, all));
   defer(restore_cores, all);

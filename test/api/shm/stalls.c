@@ -52,7 +52,7 @@ static void receive_as_many_as_told(struct process* parent) {
   assert_int_equal(peek(node, FI_ADDR_UNSPEC, 0, 0, NULL).err, FI_ENOMSG);
 }
 
-TEST(only_traffic_to_a_stopped_peer_waits_and_it_can_be_cancelled) {
+LOCAL_TEST(only_traffic_to_a_stopped_peer_waits_and_it_can_be_cancelled) {
   struct node* hub = open_node(OPTIONS(EVERYTHING));
   struct process* child = start_child(receive_as_many_as_told);
   meet(child, hub);
@@ -79,7 +79,7 @@ TEST(only_traffic_to_a_stopped_peer_waits_and_it_can_be_cancelled) {
   join_child(child);
 }
 
-TEST(a_peer_whose_injects_are_refused_keeps_no_other_waiting) {
+LOCAL_TEST(a_peer_whose_injects_are_refused_keeps_no_other_waiting) {
   const struct pair pair = open_local_pair(OPTIONS(EVERYTHING));
   struct node* other = open_node(OPTIONS(EVERYTHING));
   const fi_addr_t address = link_to_hub(pair.a, other);
@@ -96,7 +96,7 @@ TEST(a_peer_whose_injects_are_refused_keeps_no_other_waiting) {
   }
 }
 
-TEST(peers_that_hold_all_of_the_senders_buffers_keep_no_other_waiting) {
+LOCAL_TEST(peers_that_hold_all_of_the_senders_buffers_keep_no_other_waiting) {
   enum { kStalled = 10, kSize = 8000 };  // Each takes half of the buffers that are left.
   struct node* hub = open_node(OPTIONS(EVERYTHING));
   struct node* stalled[kStalled];
@@ -118,7 +118,7 @@ TEST(peers_that_hold_all_of_the_senders_buffers_keep_no_other_waiting) {
   }
 }
 
-TEST(the_buffers_of_a_dead_peer_come_back) {
+LOCAL_TEST(the_buffers_of_a_dead_peer_come_back) {
   struct node* hub = open_node(OPTIONS(EVERYTHING));
   size_t first = 0;
   for (int round = 0; round < 3; ++round) {
@@ -135,7 +135,7 @@ TEST(the_buffers_of_a_dead_peer_come_back) {
 }
 
 // The receiver reads the sender's memory without asking, and hasn't heard of the cancel.
-TEST(a_cancelled_rendezvous_whose_buffer_is_reused_is_not_delivered_and_spares_the_others) {
+LOCAL_TEST(a_cancelled_rendezvous_whose_buffer_is_reused_is_not_delivered_and_spares_the_others) {
   set_short_timeout();
   const struct pair pair = open_local_pair(OPTIONS());
   struct message* send = post_send(pair.a, pair.a->peer, 1, kRendezvousSize);
@@ -161,7 +161,7 @@ TEST(a_cancelled_rendezvous_whose_buffer_is_reused_is_not_delivered_and_spares_t
   expect_sent(spared);
 }
 
-TEST(the_rendezvous_of_a_closed_endpoint_is_not_read_from_its_reused_buffer) {
+LOCAL_TEST(the_rendezvous_of_a_closed_endpoint_is_not_read_from_its_reused_buffer) {
   set_variable("FI_WEFT_LINGER", "100ms");
   const struct pair pair = open_local_pair(OPTIONS());
   struct message* send = post_send(pair.a, pair.a->peer, 1, kRendezvousSize);
@@ -196,7 +196,7 @@ static void race_cancels(struct process* parent) {
   }
 }
 
-TEST(either_the_cancel_or_the_message_succeeds_with_one_copy_or_two) {
+LOCAL_TEST(either_the_cancel_or_the_message_succeeds_with_one_copy_or_two) {
   for (int may_read = 0; may_read < 2; ++may_read) {
     struct process* child = start_child(race_cancels);
     tell(child, (bool){may_read});
