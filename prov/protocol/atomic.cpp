@@ -134,8 +134,8 @@ void AtomicRequest::release_buffer() {
 
 // ---- The target
 
-[[gnu::flatten]] Result<> on_atomic(Peer& peer, const wire::Header& header, wire::Bytes rest) {
-  const wire::Frame frame = WEFT_TRY(wire::parse(header, rest));
+[[gnu::flatten]] Result<> on_atomic(Peer& peer, wire::Bytes bytes) {
+  const wire::Frame frame = WEFT_TRY(wire::parse(bytes));
   if (WEFT_TRY(operand_size(frame)) != frame.payload.size()) return fail(FI_WEFT_E_MALFORMED);
   const auto [family, type, operation, iov_count, reserved] = frame.atomic;
   const size_t length = frame.iov_length;

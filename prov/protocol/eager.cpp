@@ -102,17 +102,17 @@ void SendRequest::finish() {
 
 // ---- Receiving
 
-void on_message(Peer& peer, const wire::Frame& frame) {
+void on_message(Peer& peer, const wire::Header& header, wire::Bytes payload) {
   ReceiveQueue& receives = peer.worker().receives();
-  const Envelope envelope = Envelope::of(frame.header, frame.payload.size());
+  const Envelope envelope = Envelope::of(header, payload.size());
   if (Receive* receive = receives.find_receive(peer, envelope)) {
     Match match;
     receives.consume(*receive, envelope, match);
-    match.local.scatter(0, frame.payload);
+    match.local.scatter(0, payload);
     return receives.finish(peer, match, {});
   }
   Unexpected& message = receives.store(peer, envelope, Unexpected::Form::kWhole, envelope.length);
-  transport::copy_bytes(message.stored().data(), frame.payload.data(), frame.payload.size());
+  transport::copy_bytes(message.stored().data(), payload.data(), payload.size());
 }
 
 Result<> on_first(Peer& peer, const wire::Frame& frame) {

@@ -16,17 +16,6 @@ inline bool EndpointContext::try_send_over(const void* buffer, size_t length, fi
   transport::Lane* lane = known_lane(peer);
   if ((flags & FI_MORE) != 0 || lane == nullptr) [[unlikely]]
     return false;
-  if (lane->may_post_at_once())
-    return try_send_on<kIsShort, false>(static_cast<Lane&>(*lane), buffer, length, flags, data, tag,
-                                        context);
-  return lane->is_local() && try_send_on<kIsShort, true>(static_cast<LocalLane&>(*lane), buffer,
-                                                         length, flags, data, tag, context);
-}
-
-template <bool kIsShort, bool kIsLocal>
-inline bool EndpointContext::try_send_on(auto& lane, const void* buffer, size_t length,
-                                         uint64_t flags, uint64_t data, uint64_t tag,
-                                         void* context) noexcept {
   // Without a counter to think of, a short inject makes no call but the device's.
   const bool skips_counter = kIsShort && (flags & kInjectCall) != 0;
   if (skips_counter && send_counter_ != nullptr) [[unlikely]]
@@ -34,27 +23,58 @@ inline bool EndpointContext::try_send_on(auto& lane, const void* buffer, size_t 
   if (!kIsShort && length > ((flags & FI_INJECT) != 0 ? longest_inject_ : longest_send_))
       [[unlikely]]
     return false;
-  auto* room = kIsShort ? lane.try_reserve(flags) : lane.try_reserve(flags, length);
+  const wire::Header header = {wire::control(wire::Type::kMessage, wire::flags_of(flags)),
+                               static_cast<uint32_t>(data), tag};
+  if (!lane->may_post_at_once()) {
+    return lane->is_local() &&
+           try_send_local<kIsShort>(static_cast<LocalLane&>(*lane), header, buffer, length, flags,
+                                    skips_counter ? nullptr : send_counter_, context);
+  }
+  auto& device = static_cast<Lane&>(*lane);
+  auto* room = kIsShort ? device.try_reserve() : device.try_reserve(length);
   if (room == nullptr) [[unlikely]]
     return false;
 
-  const bool is_inline = kIsShort || sizeof(wire::Header) + length <= lane.terms().inline_size;
-  if (kIsLocal && kIsShort) {
+  const bool is_inline = kIsShort || sizeof(wire::Header) + length <= lane->terms().inline_size;
+  count(is_inline ? statistics_.sent_inline : statistics_.sent_buffered, length);
+  device.template send_reserved<kIsShort>(*room, header, buffer, length, flags,
+                                          skips_counter ? nullptr : send_counter_, context);
+  return true;
+}
+
+template <bool kIsShort>
+inline bool EndpointContext::try_send_local(auto& lane, wire::Header header, const void* buffer,
+                                            size_t length, uint64_t flags, const Counter* counter,
+                                            void* context) noexcept {
+  const bool is_reported = (flags & FI_COMPLETION) != 0 || counter != nullptr;
+  if (is_reported && transport::level_for(flags) == Level::kCounted)
+    header.control |= wire::kWantsAck;
+  if (!(kIsShort ? lane.try_write_short(header, buffer, length)
+                 : lane.try_write(header, buffer, length))) [[unlikely]]
+    return false;
+  if (kIsShort) {
     count(short_local_sends_, length);
   } else {
-    count(is_inline ? statistics_.sent_inline : statistics_.sent_buffered, length);
-    if (kIsLocal) count(statistics_.shm_sent, length);
+    count(sizeof header + length <= lane.terms().inline_size ? statistics_.sent_inline
+                                                             : statistics_.sent_buffered,
+          length);
+    count(statistics_.shm_sent, length);
   }
-  const wire::Header header = {wire::control(wire::Type::kMessage, wire::flags_of(flags)),
-                               static_cast<uint32_t>(data), tag};
-  Counter* counter = skips_counter ? nullptr : send_counter_;
-  if (!lane.template send_reserved<kIsShort>(*room, header, buffer, length, flags, counter,
-                                             context))
-    return true;
+  is_reported ? finish_local_send(lane, flags, context) : lane.notify();
+  return true;
+}
+
+/// Out of line, so that the device's path has no more registers to save for it.
+[[gnu::noinline]] void EndpointContext::finish_local_send(auto& lane, uint64_t flags,
+                                                          void* context) noexcept {
+  lane.notify();
+  if (transport::level_for(flags) == Level::kCounted) {
+    lane.await_count().report = {context, flags & (kKindFlags | FI_COMPLETION), send_counter_};
+    return;
+  }
   if ((flags & FI_COMPLETION) != 0)
     transmit_queue_->store() = {.context = context, .flags = flags & kKindFlags};
-  if (counter != nullptr) counter->count();
-  return true;
+  if (send_counter_ != nullptr) send_counter_->count();
 }
 
 inline void Peer::on_success(const Report& report) {
@@ -138,15 +158,24 @@ inline void ReceiveQueue::recycle(Unexpected& message) {
 
 // ---- Receiving
 
-template <bool kIsLean>
-inline bool Peer::try_receive(const wire::Header& header, wire::Bytes payload) {
-  if (plain_queue_ == nullptr || (kIsLean && !plain_queue_->has_room())) return false;
-  return worker_.receives().try_deliver<kIsLean>(*this, *plain_queue_, header, payload);
+inline bool Peer::try_receive(const wire::Header& header, size_t length) {
+  if (plain_queue_ == nullptr) return false;
+  ReceiveQueue& receives = worker_.receives();
+  return receives.try_deliver<false>(
+      *this, header, {reinterpret_cast<const std::byte*>(&header + 1), length},
+      [&](TagMatcher& matcher) { return receives.try_store(matcher, *this, header, length); });
 }
 
 template <bool kIsLean>
-inline bool ReceiveQueue::try_deliver(Peer& peer, CompletionQueue& queue,
-                                      const wire::Header& header, wire::Bytes payload) {
+inline bool Peer::try_match(const wire::Header& header, wire::Bytes payload) {
+  return plain_queue_ != nullptr && (!kIsLean || plain_queue_->has_room()) &&
+         worker_.receives().try_deliver<kIsLean>(*this, header, payload,
+                                                 [](TagMatcher&) { return false; });
+}
+
+template <bool kIsLean>
+inline bool ReceiveQueue::try_deliver(Peer& peer, const wire::Header& header, wire::Bytes payload,
+                                      const auto& on_miss) {
   const size_t length = payload.size();
   const bool tagged = __builtin_expect((header.control & wire::kTagged) != 0, true);
   const uint64_t tag = tagged ? header.tag.value() : 0;
@@ -154,23 +183,21 @@ inline bool ReceiveQueue::try_deliver(Peer& peer, CompletionQueue& queue,
   if (kIsLean && (!transport::is_short(length) || !matcher.has_one_kind())) return false;
   auto* receive = static_cast<Receive*>(matcher.find_receive(peer.source(), tag));
   if (receive == nullptr) [[unlikely]]
-    return !kIsLean && try_store(matcher, peer, header, payload);
+    return on_miss(matcher);
   if (!receive->takes_plainly(length)) [[unlikely]]
     return false;
 
   matcher.remove(*receive);
   transport::copy_bytes(receive->buffer, payload.data(), length);
-  (kIsLean ? queue : *peer.plain_queue())
-      .template push<kIsLean>({
-          .context = receive->context,
-          .flags =
-              receive->flags | ((header.control & wire::kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
-          .length = length,
-          .buffer = receive->buffer,
-          .data = header.data,
-          .tag = tag,
-          .source = peer.reported_source(),
-      });
+  peer.plain_queue()->push<kIsLean>({
+      .context = receive->context,
+      .flags = receive->flags | ((header.control & wire::kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
+      .length = length,
+      .buffer = receive->buffer,
+      .data = header.data,
+      .tag = tag,
+      .source = peer.reported_source(),
+  });
   receives_.give(*receive);
   return true;
 }

@@ -142,10 +142,11 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
     const fi_addr_t index = peer & peer_mask_;
     return index < first_routes_.size() ? first_routes_[index] : nullptr;
   }
-  template <bool kIsShort, bool kIsLocal>
-  [[gnu::always_inline]] bool try_send_on(auto& lane, const void* buffer, size_t length,
-                                          uint64_t flags, uint64_t data, uint64_t tag,
-                                          void* context) noexcept;
+  template <bool kIsShort>
+  [[gnu::always_inline]] bool try_send_local(auto& lane, wire::Header header, const void* buffer,
+                                             size_t length, uint64_t flags, const Counter* counter,
+                                             void* context) noexcept;
+  void finish_local_send(auto& lane, uint64_t flags, void* context) noexcept;
   Result<Peer*> peer_for(const Transfer& transfer) {
     if (const transport::Lane* lane = known_lane(transfer.peer)) [[likely]]
       return &peer_of(*lane);

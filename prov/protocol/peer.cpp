@@ -250,23 +250,40 @@ void Peer::on_order_lost(Error error) {
 // ---- Receiving
 
 // The frames that come in numbers are taken apart where their type is known.
-Result<> Peer::on_frame(const wire::Header& header, wire::Bytes rest) {
+Result<> Peer::on_frame(wire::Bytes bytes) {
+  const auto& header = *reinterpret_cast<const wire::Header*>(bytes.data());
   const Type type = wire::type_of(header.control);
-  if (type == Type::kSegment) return on_segment(*this, rest);
-  if (type == Type::kAtomic) return on_atomic(*this, header, rest);
-  if (type != Type::kResult && type != Type::kData) return on_other_frame(header, rest);
+  if (type == Type::kSegment) return on_segment(*this, bytes.subspan(sizeof header));
+  if (type == Type::kAtomic) return on_atomic(*this, bytes);
+  if (type != Type::kResult && type != Type::kData) return on_other_frame(bytes);
   // A handle that names nothing is no error: the frame may have crossed a withdrawal.
   Request* request = worker_.requests().find_awaiting(header.tag, *this);
-  return request != nullptr ? request->on_answer(header, rest) : Result<>();
+  return request != nullptr ? request->on_answer(header, bytes.subspan(sizeof header)) : Result<>();
 }
 
-[[gnu::noinline]] Result<> Peer::on_other_frame(const wire::Header& header, wire::Bytes rest) {
-  const Result<wire::Frame> parsed = wire::parse(header, rest);
+Result<> Peer::on_split_frame(const wire::Header& header, wire::Bytes rest) {
+  switch (wire::type_of(header.control)) {
+    case Type::kMessage:
+      on_message(*this, header, rest);
+      return {};
+    case Type::kFirst:
+      return on_first(*this, WEFT_TRY(wire::parse(header, rest)));
+    case Type::kSegment:
+      return on_segment(*this, rest);
+    default: {
+      Request* request = worker_.requests().find_awaiting(header.tag, *this);
+      return request != nullptr ? request->on_answer(header, rest) : Result<>();
+    }
+  }
+}
+
+[[gnu::noinline]] Result<> Peer::on_other_frame(wire::Bytes bytes) {
+  const Result<wire::Frame> parsed = wire::parse(bytes);
   if (!parsed) return fail(parsed.error());
   const wire::Frame& frame = *parsed;
   switch (frame.type()) {
     case Type::kMessage:
-      on_message(*this, frame);
+      on_message(*this, frame.header, frame.payload);
       return {};
     case Type::kFirst:
       return on_first(*this, frame);

@@ -54,9 +54,13 @@ class Peer final : public transport::LaneUser,
   CompletionQueue* plain_queue() const { return plain_queue_; }
   void set_source(Source source, fi_addr_t reported, CompletionQueue* plain_queue);
 
-  // The short path, in eager.hpp. The lean one declines whatever would take a call.
-  template <bool kIsLean = false>
-  [[gnu::always_inline]] bool try_receive(const wire::Header& header, wire::Bytes payload);
+  // ---- The short path, in eager.hpp
+
+  /// The payload follows the header.
+  [[gnu::always_inline]] bool try_receive(const wire::Header& header, size_t length);
+  /// Only for a posted receive. The lean one also declines whatever would take a call.
+  template <bool kIsLean>
+  [[gnu::always_inline]] bool try_match(const wire::Header& header, wire::Bytes payload);
   [[gnu::always_inline]] void on_success(const Report& report);
 
   // ---- Requests
@@ -143,7 +147,8 @@ class Peer final : public transport::LaneUser,
   void on_open() override;
   void on_connected() override;
   bool on_writable() override;
-  Result<> on_frame(const wire::Header& header, wire::Bytes rest) override;
+  Result<> on_frame(wire::Bytes bytes) override;
+  Result<> on_split_frame(const wire::Header& header, wire::Bytes rest) override;
   void on_complete(transport::Tracker& tracker, Error error) override;
   void on_report(const Report& report, Error error) override;
   void on_order_lost(Error error) override;
@@ -154,7 +159,7 @@ class Peer final : public transport::LaneUser,
   void on_disposable() override;
 
   void queue_answer(wire::Header header, wire::Bytes payload);
-  Result<> on_other_frame(const wire::Header& header, wire::Bytes rest);
+  Result<> on_other_frame(wire::Bytes bytes);
   bool start(Operation& operation);
   bool pass_fence(Operation& operation);
   bool send_throttle(uint32_t flags, Delivery delivery);
@@ -192,7 +197,7 @@ class Peer final : public transport::LaneUser,
 // The receiving halves of the protocols. Each allocates before it changes anything.
 
 // eager.cpp
-void on_message(Peer& peer, const wire::Frame& frame);
+void on_message(Peer& peer, const wire::Header& header, wire::Bytes payload);
 Result<> on_first(Peer& peer, const wire::Frame& frame);
 Result<> on_segment(Peer& peer, wire::Bytes payload);
 /// Has the rest of the message that is arriving into `stored` go into a receive instead.
@@ -214,6 +219,6 @@ Error resolve(const Peer& peer, const Iov& remote, uint64_t capability, uint64_t
 void count_on_regions(const Peer& peer, const Iov& remote);
 
 // atomic.cpp
-Result<> on_atomic(Peer& peer, const wire::Header& header, wire::Bytes rest);
+Result<> on_atomic(Peer& peer, wire::Bytes bytes);
 
 }  // namespace weft::protocol

@@ -85,11 +85,13 @@ class ReceiveQueue : Immovable {
   [[gnu::always_inline]] bool try_post(void* buffer, size_t length, void* descriptor,
                                        fi_addr_t peer, uint64_t flags, uint64_t tag,
                                        uint64_t ignore, void* context);
-  /// Delivers a whole message to a plain receive with room for it, or stores a short unexpected
-  /// one.
+  /// Delivers a whole message to a plain receive with room for it. If no receive matches, the
+  /// result is that of `on_miss(TagMatcher&)`.
   template <bool kIsLean>
-  [[gnu::always_inline]] bool try_deliver(Peer& peer, CompletionQueue& queue,
-                                          const wire::Header& header, wire::Bytes payload);
+  [[gnu::always_inline]] bool try_deliver(Peer& peer, const wire::Header& header,
+                                          wire::Bytes payload, const auto& on_miss);
+  /// In unexpected.cpp: stores a short message.
+  bool try_store(TagMatcher& matcher, Peer& peer, const wire::Header& header, size_t size) noexcept;
 
   // ---- The application's side
 
@@ -163,8 +165,6 @@ class ReceiveQueue : Immovable {
   void release(Receive& shared, CompletionQueue* queue);
 
   // unexpected.cpp
-  bool try_store(TagMatcher& matcher, Peer& peer, const wire::Header& header,
-                 wire::Bytes payload) noexcept;
   Unexpected& file(TagMatcher& matcher, Peer& peer, const Envelope& envelope, Unexpected::Form form,
                    size_t size);
   static void destroy(Unexpected* message);

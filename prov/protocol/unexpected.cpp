@@ -108,15 +108,14 @@ Unexpected& ReceiveQueue::file(TagMatcher& matcher, Peer& peer, const Envelope& 
   }
 }
 
-/// Declines whatever store() would have to allocate for.
+/// Declines whatever store() would have to allocate for. The payload follows the header.
 [[gnu::noinline, gnu::flatten]] bool ReceiveQueue::try_store(TagMatcher& matcher, Peer& peer,
                                                              const wire::Header& header,
-                                                             wire::Bytes payload) noexcept {
-  const size_t size = payload.size();
+                                                             size_t size) noexcept {
   if (size > kAlwaysEager || spare_ == nullptr || !matcher.is_prepared_to_add()) return false;
   Unexpected& message =
       file(matcher, peer, Envelope::of(header, size), Unexpected::Form::kWhole, size);
-  transport::copy_bytes(message.small.data(), payload.data(), size);
+  transport::copy_bytes(message.small.data(), &header + 1, size);
   return true;
 }
 

@@ -56,9 +56,16 @@ Result<> take_body(Frame& frame, Bytes& bytes) {
 
 }  // namespace
 
-Result<Frame> parse(const Header& header, Bytes rest) {
+[[gnu::flatten]] Result<Frame> parse(Bytes bytes) {
   Frame frame;
-  frame.header = header;
+  frame.header = WEFT_TRY(take<Header>(bytes));
+  WEFT_TRY(take_body(frame, bytes));
+  frame.payload = bytes;
+  return frame;
+}
+
+Result<Frame> parse(const Header& header, Bytes rest) {
+  Frame frame = {.header = header};
   WEFT_TRY(take_body(frame, rest));
   frame.payload = rest;
   return frame;

@@ -70,11 +70,8 @@ struct Frame {
 };
 
 /// Fails with FI_WEFT_E_MALFORMED, and logs nothing.
+Result<Frame> parse(Bytes bytes);
 Result<Frame> parse(const Header& header, Bytes rest);
-inline Result<Frame> parse(Bytes bytes) {
-  const Header header = WEFT_TRY(take<Header>(bytes));
-  return parse(header, bytes);
-}
 
 /// A fixed part and then remote buffers, as they travel.
 template <typename Head>

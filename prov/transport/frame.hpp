@@ -2,8 +2,7 @@
 // specification, and protocol/wire.hpp has what follows the header.
 #pragma once
 
-#include <array>
-#include <bit>
+#include <atomic>
 #include <boost/endian/arithmetic.hpp>
 #include <cstddef>
 #include <cstdint>
@@ -65,10 +64,12 @@ struct Header {
 };
 static_assert(sizeof(Header) == 16);
 
-/// Of a header that may change. The compiler won't go back to the original.
-[[gnu::always_inline]] inline Header copy_of(const Header& header) {
-  const auto* words = reinterpret_cast<const volatile uint64_t*>(&header);
-  return std::bit_cast<Header>(std::array<uint64_t, 2>{words[0], words[1]});
+/// Of something that may change. The compiler won't go back to the original.
+template <typename T>
+[[gnu::always_inline]] inline T copy_of(const T& original) {
+  const T copy = original;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return copy;
 }
 
 template <typename T>

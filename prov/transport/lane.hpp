@@ -89,14 +89,17 @@ class LaneUser {
   /// the next call, which it may not if a new message would overtake something.
   virtual bool on_writable() = 0;
   /// A failure changes nothing, and ends the lane. After std::bad_alloc the same frame comes again
-  /// later. `rest` may change meanwhile if the frame's type is_read_once().
-  virtual Result<> on_frame(const wire::Header& header, wire::Bytes rest) = 0;
+  /// later. The frame has at least its header.
+  virtual Result<> on_frame(wire::Bytes frame) = 0;
+  /// The same for a frame whose type is_read_once(). `rest` may change meanwhile.
+  virtual Result<> on_split_frame(const wire::Header& header, wire::Bytes rest) = 0;
   virtual void on_complete(Tracker& tracker, Error error) = 0;
   /// The end of a request that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
-  /// A concrete user may hide these two with ones that the short path can inline.
-  template <bool kIsLean = false>
-  static bool try_receive(const wire::Header& /*header*/, wire::Bytes /*payload*/) {
+  // A concrete user may hide these with ones that the short path can inline.
+  static bool try_receive(const wire::Header& /*header*/, size_t /*length*/) { return false; }
+  template <bool kIsLean>
+  static bool try_match(const wire::Header& /*header*/, wire::Bytes /*payload*/) {
     return false;
   }
   void on_success(const Report& report) { on_report(report, {}); }
@@ -291,8 +294,8 @@ class Interface : Immovable {
 
   void set_guest(Guest& guest) { guest_ = &guest; }
   /// Whether the guest has lanes, and so must be polled.
-  bool has_busy_guest() const { return has_busy_guest_; }
-  void set_guest_busy(bool is_busy) { has_busy_guest_ = is_busy; }
+  bool has_busy_guest() const { return has_.guest; }
+  void set_guest_busy(bool is_busy) { has_.guest = is_busy; }
   /// Has the guest read its mail, and wakes the worker for that. From any thread.
   virtual void post_guest_mail() = 0;
   /// For the guest: makes progress until all that had arrived before this call has been taken.
@@ -302,7 +305,7 @@ class Interface : Immovable {
   void wake(Lane& lane) {
     unlist<Runnable>(lane);
     runnable_.push_back(lane);
-    has_chores_ = true;
+    has_.chores = true;
   }
   void run_woken() {
     if (!runnable_.empty()) run_lanes();
@@ -320,9 +323,11 @@ class Interface : Immovable {
   virtual void run_lanes() = 0;
   virtual void start_ticking() = 0;
 
-  /// Side by side, so that progress tests both at once.
-  bool has_chores_ = false;
-  bool has_busy_guest_ = false;
+  /// In one word, so that progress tests both at once.
+  struct alignas(uint16_t) Duties {
+    bool chores = false;
+    bool guest = false;
+  } has_;
   bool has_deferred_ = false;
   bool is_ticking_ = false;
   List<Lane, Runnable> runnable_;

@@ -11,7 +11,7 @@ Result<> PathEvents::open(ibv_context* context, size_t depth) {
   return {};
 }
 
-void PathEvents::send_mail(uint8_t kinds) {
+void PathEvents::send_mail(uint16_t kinds) {
   if (mail_.fetch_or(kinds, std::memory_order_release) == 0) signal_.raise();
 }
 

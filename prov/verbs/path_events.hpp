@@ -21,17 +21,17 @@ class PathEvents {
 
   /// From any thread. Each bit is a kind of mail, and what the thread wrote before is visible after
   /// take_mail().
-  void send_mail(uint8_t kinds = 1);
-  uint8_t mail() const { return mail_.load(std::memory_order_relaxed); }
+  void send_mail(uint16_t kinds = 1);
+  uint16_t mail() const { return mail_.load(std::memory_order_relaxed); }
   bool has_mail() const { return mail() != 0; }
-  uint8_t take_mail() { return mail_.exchange(0, std::memory_order_acquire); }
+  uint16_t take_mail() { return mail_.exchange(0, std::memory_order_acquire); }
 
   /// Makes the descriptors unreadable. Poll and look for mail once more afterwards.
   Result<> arm();
 
  private:
   CompletionQueue queue_;
-  std::atomic<uint8_t> mail_ = 0;
+  std::atomic<uint16_t> mail_ = 0;
   bool lost_ = false;
   Signal signal_;
 };

@@ -86,7 +86,11 @@ class Probe final : public transport::LaneUser {
     while (!jobs_.empty() && jobs_.front()()) jobs_.pop_front();
     return jobs_.empty();
   }
-  Result<> on_frame(const wire::Header& header, wire::Bytes rest) override {
+  Result<> on_frame(wire::Bytes frame) override {
+    const auto header = must(wire::take<wire::Header>(frame));
+    return on_split_frame(header, frame);
+  }
+  Result<> on_split_frame(const wire::Header& header, wire::Bytes rest) override {
     assert_true(is_open && !has_ended);
     Buffer& frame = frames.emplace_back(sizeof header + rest.size());
     std::ranges::copy(rest, std::ranges::copy(wire::bytes_of(header), frame.begin()).out);

@@ -109,12 +109,9 @@ void MemoryLane::take_arrivals() {
 
 void MemoryLane::carry_out(Item& item) {
   switch (item.kind) {
-    case Item::Kind::kFrame: {
-      wire::Bytes rest = item.bytes;
-      const wire::Header header = wire::take<wire::Header>(rest).value();
-      if (const Result<> taken = user_->on_frame(header, rest); !taken) end(taken.error());
+    case Item::Kind::kFrame:
+      if (const Result<> taken = user_->on_frame(item.bytes); !taken) end(taken.error());
       return;
-    }
     case Item::Kind::kPut:
       return transport::copy_bytes(item.remote, item.bytes.data(), item.bytes.size());
     case Item::Kind::kGet:

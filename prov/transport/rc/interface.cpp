@@ -107,7 +107,7 @@ bool Interface::progress_with_chores() noexcept {
     ++empty_polls_;
     runnable_.splice(runnable_.end(), settling_);
   }
-  has_chores_ = true;
+  has_.chores = true;
   count == 0 ? finish_batch() : (this->*take_)(count);
   if (is_short_of_links_ && count != 0) make_room(2 * kBatch, false);
   if (tick_due_in_ != 0) {
@@ -115,7 +115,7 @@ bool Interface::progress_with_chores() noexcept {
     if (tick_due_in_ == 0) tick();
   }
   // Retired links wait for an empty CQ, which only this function looks out for.
-  has_chores_ |= links_.has_due() || is_short_of_links_;
+  has_.chores |= links_.has_due() || is_short_of_links_;
   return count == 0;
 }
 
@@ -127,7 +127,7 @@ void Interface::take_arrivals() {
 void Interface::keep_untaken(const ibv_wc* first, int count) noexcept {
   std::memmove(completions_.data(), first, count * sizeof *first);
   untaken_ = count;
-  has_chores_ = true;
+  has_.chores = true;
 }
 
 /// False if memory ran out, and the completion must be taken again.
@@ -171,11 +171,11 @@ bool Interface::take_receive(const ibv_wc& completion, Link* link) noexcept {
 /// After the completions have been handed over, so that it adds nothing to their latency.
 void Interface::finish_batch() noexcept {
   // Before any frame, whose count tells the peer that there is room.
-  if (ring_.needs_repost() && !failure_ && !ring_.repost()) has_chores_ = true;
+  if (ring_.needs_repost() && !failure_ && !ring_.repost()) has_.chores = true;
   // Where there is more to send, the acknowledgement may ride on that.
   Lane* lane = std::exchange(to_acknowledge_, nullptr);
-  if (lane != nullptr && (has_chores_ || !lane->try_acknowledge())) lane->acknowledge_later();
-  if (has_chores_) run_lanes();
+  if (lane != nullptr && (has_.chores || !lane->try_acknowledge())) lane->acknowledge_later();
+  if (has_.chores) run_lanes();
 }
 
 [[gnu::noinline]] void Interface::run_lanes() {
@@ -186,7 +186,7 @@ void Interface::finish_batch() noexcept {
   }
   has_deferred_ = false;
   send_pool_.close_short_path(false);
-  has_chores_ = untaken_ != 0 || failure_ || links_.has_due() || tick_due_in_ != 0 ||
+  has_.chores = untaken_ != 0 || failure_ || links_.has_due() || tick_due_in_ != 0 ||
                 is_short_of_links_ || ring_.needs_repost() || !settling_.empty();
 }
 
@@ -197,7 +197,7 @@ bool Interface::arm() noexcept {
   for (int batch = 0; batch < kMostBatches; ++batch) {
     if (!progress_with_chores()) continue;
     // A shortage of links is looked at again after a completion, mail or a tick, which all wake it.
-    return failure_ || !has_chores_ ||
+    return failure_ || !has_.chores ||
            (is_short_of_links_ && runnable_.empty() && settling_.empty() && !links_.has_due() &&
             !ring_.needs_repost());
   }
@@ -215,7 +215,7 @@ void Interface::add(Link& link) {
 
 void Interface::retire(Link& link) {
   links_.retire(link);
-  has_chores_ = true;
+  has_.chores = true;
   want_tick();
 }
 
@@ -264,12 +264,12 @@ void Interface::post_failure(Error error) {
 }
 
 void Interface::read_mail() {
-  const uint8_t mail = events_.take_mail();
+  const uint16_t mail = events_.take_mail();
   if ((mail & kNews) != 0) read_news();
   if ((mail & kForGuest) != 0) guest_->read_mail();
   if ((mail & kTick) != 0) {
     tick_due_in_ = batches_in_full_queue();
-    has_chores_ = true;
+    has_.chores = true;
   }
   if ((mail & kKeepalive) != 0) probe_idle_links();
   if ((mail & kShortage) != 0) make_room(2 * links_.size(), false);
@@ -313,7 +313,7 @@ void Interface::fail(Error error) {
   if (failure_) return;
   WEFT_WARN("%s: %s", domain_.port().name.c_str(), error.sentence().c_str());
   failure_ = error;
-  has_chores_ = true;
+  has_.chores = true;
   user_.on_failure(error);
 }
 

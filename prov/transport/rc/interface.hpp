@@ -32,11 +32,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   template <typename User>
   [[gnu::always_inline]] void progress() noexcept;
   /// True if there is nothing to do but to poll().
-  bool is_calm() const {
-    uint16_t flags = 0;
-    std::memcpy(&flags, &has_chores_, sizeof flags);
-    return (flags | events_.mail()) == 0;
-  }
+  bool is_calm() const { return (std::bit_cast<uint16_t>(has_) | events_.mail()) == 0; }
   template <typename User>
   [[gnu::always_inline]] void poll() noexcept;
   /// As Driver::arm().
@@ -44,7 +40,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   Descriptors descriptors(int guests) const { return events_.descriptors(guests); }
   /// False if progress() would find nothing, whatever the device does.
   bool needs_progress() const {
-    return (static_cast<size_t>(has_chores_) | events_.mail() | links_.size()) != 0;
+    return (static_cast<size_t>(has_.chores) | events_.mail() | links_.size()) != 0;
   }
 
   Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
@@ -125,7 +121,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   void run_lanes() override;
   [[gnu::noinline]] void on_resources_back();
   void wake_starved() {
-    has_chores_ |= !starved_.empty();
+    has_.chores |= !starved_.empty();
     runnable_.splice(runnable_.end(), starved_);
   }
 
@@ -188,7 +184,7 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
 
 template <typename User>
 inline void Interface::progress() noexcept {
-  if ((static_cast<uint8_t>(has_chores_) | events_.mail()) != 0) [[unlikely]] {
+  if ((static_cast<uint8_t>(has_.chores) | events_.mail()) != 0) [[unlikely]] {
     progress_with_chores();
     return;
   }
@@ -214,7 +210,7 @@ void Interface::take(int count) noexcept {
     }
     ++next;
   } while (--count != 0);
-  if (to_acknowledge_ != nullptr || has_chores_ || ring_.needs_repost()) finish_batch();
+  if (to_acknowledge_ != nullptr || has_.chores || ring_.needs_repost()) finish_batch();
 }
 
 template <typename User>

@@ -68,7 +68,7 @@ void Lane::make_due(Due request) {
   // An answer counts the frames at hand, and so would promise buffers that aren't there yet.
   if (delivery.is_reply && (owns_receives_ || interface().owes_receives())) return false;
   const size_t length = frame.body.size() + frame.length;
-  Packet* packet = try_reserve(0, length);
+  Packet* packet = try_reserve(length);
   if (packet == nullptr) return false;
   frame.copy_rest(packet->bytes() + sizeof frame.header);
   packet->length = static_cast<uint32_t>(sizeof frame.header + length);
@@ -414,8 +414,7 @@ void Lane::receive(Link& link, wire::Bytes bytes) {
 /// Counts the frame first, so that an answer which the user sends at once acknowledges it.
 inline Result<> Lane::hand_up(wire::Bytes bytes) try {
   ++received_;
-  const Result<> taken = user_->on_frame(*reinterpret_cast<const wire::Header*>(bytes.data()),
-                                         bytes.subspan(sizeof(wire::Header)));
+  const Result<> taken = user_->on_frame(bytes);
   if (!taken) [[unlikely]]
     --received_;
   return taken;

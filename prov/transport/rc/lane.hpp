@@ -27,14 +27,13 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   // ---- The short path, in short_path.hpp
 
   /// A packet for a frame whose payload is short or empty, or null if it can't go out at once.
-  [[gnu::always_inline]] Packet* try_reserve(uint64_t flags);
+  [[gnu::always_inline]] Packet* try_reserve();
   /// The same for a payload of any length. It also serves while slots are scarce, and on a device
   /// that takes nothing inline.
-  [[gnu::always_inline]] Packet* try_reserve(uint64_t flags, size_t length);
-  /// `kIsShort` says that the packet came from the first of those. `flags` are the call's. True
-  /// would mean that the send is complete already, and that the caller must report it.
+  [[gnu::always_inline]] Packet* try_reserve(size_t length);
+  /// `kIsShort` says that the packet came from the first of those. `flags` are the call's.
   template <bool kIsShort>
-  [[gnu::always_inline]] bool send_reserved(Packet& packet, wire::Header header,
+  [[gnu::always_inline]] void send_reserved(Packet& packet, wire::Header header,
                                             const void* payload, size_t length, uint64_t flags,
                                             Counter* counter, void* context);
   /// Declines, without a trace, the lane's own frames apart from a plain acknowledgement, and any

@@ -45,7 +45,7 @@ void Interface::make_room(size_t looks, bool by_force) {
   go_round([](Link& link) { return link.lane->is_idle(); });
   if (by_force) go_round([](const Link& link) { return link.ticks >= kShortestTurn; });
   is_short_of_links_ = wanted != 0;
-  has_chores_ = true;
+  has_.chores = true;
   if (is_short_of_links_) want_tick();
 }
 

@@ -8,11 +8,11 @@ namespace weft::rc {
 
 // ---- Posting
 
-inline Packet* Lane::try_reserve(uint64_t /*flags*/) {
+inline Packet* Lane::try_reserve() {
   return may_post_at_once() && take_short_credit() ? pool_.try_take_inline() : nullptr;
 }
 
-inline Packet* Lane::try_reserve(uint64_t /*flags*/, size_t length) {
+inline Packet* Lane::try_reserve(size_t length) {
   const size_t whole = sizeof(wire::Header) + length;
   if (whole > terms_.largest_frame || !has_short_room() || !take_short_credit()) [[unlikely]]
     return nullptr;
@@ -46,7 +46,7 @@ inline Packet* Lane::take_packet(bool needs_buffer, bool is_small) {
 }
 
 template <bool kIsShort>
-inline bool Lane::send_reserved(Packet& packet, wire::Header header, const void* payload,
+inline void Lane::send_reserved(Packet& packet, wire::Header header, const void* payload,
                                 size_t length, uint64_t flags, Counter* counter, void* context) {
   transport::copy_bytes((kIsShort ? packet.storage : packet.bytes()) + sizeof header, payload,
                         length);
@@ -57,7 +57,6 @@ inline bool Lane::send_reserved(Packet& packet, wire::Header header, const void*
     packet.state = {.kind = Packet::Kind::kFrame, .level = level, .must_drain = must_drain};
     if (level == Level::kCounted) header.control |= wire::kWantsAck;
     post_frame<kIsShort>(packet, header, level, level == Level::kArrived);
-    return false;
   };
   if ((flags & FI_COMPLETION) == 0 && counter == nullptr) return post_at(Level::kNone);
 
@@ -117,7 +116,7 @@ inline void Lane::post_alone(ibv_send_wr* request) {
 
 /// Every message of MPICH's asks for this.
 inline bool Lane::try_acknowledge() {
-  Packet* packet = own_window_ != 0 ? try_reserve(0) : nullptr;
+  Packet* packet = own_window_ != 0 ? try_reserve() : nullptr;
   if (packet == nullptr) [[unlikely]]
     return false;
   const wire::Header header = {wire::control(wire::Type::kAck) | received_ << wire::kAckShift,
@@ -146,8 +145,7 @@ inline bool Lane::try_receive(const std::byte* bytes, size_t length, auto& inter
            header.data == short_window_ + 1;
   };
   if ((wire::type_of(control) == wire::Type::kMessage &&
-       static_cast<User*>(final_user_)
-           ->try_receive(header, {bytes + sizeof header, length - sizeof header})) ||
+       static_cast<User*>(final_user_)->try_receive(header, length - sizeof header)) ||
       is_plain_ack()) [[likely]] {
     ++received_;
   } else if (wire::type_of(control) >= wire::Type::kGoodbye || !try_hand_up({bytes, length})) {

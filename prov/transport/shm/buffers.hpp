@@ -12,24 +12,27 @@ namespace weft::shm {
 
 class Buffers {
  public:
-  /// A set of buffers, with a bit for each.
-  using Set = uint64_t;
+  struct Set {
+    void add(const Set& other) { *this = {bits | other.bits, count + other.count}; }
+
+    uint64_t bits = 0;
+    uint32_t count = 0;
+  };
   static_assert(kBufferCount == 64);
 
   /// A lane may hold no more than are left, so peers that don't poll can't take them all at once.
-  bool has_one_for(Set held) const { return std::popcount(held) < std::popcount(free_); }
-  /// The lowest is the likeliest to be in a cache.
-  uint32_t next() const { return std::countr_zero(free_); }
-  /// Lends next() until the reader has reached `position`.
-  void lend(Set& held, uint32_t position) {
-    const uint32_t buffer = next();
-    free_ &= free_ - 1;
-    held |= Set{1} << buffer;
+  bool has_one_for(const Set& held) const { return held.count < free_.count; }
+  /// Lends one until the reader has reached `position`. The lowest is the likeliest to be in a
+  /// cache.
+  uint32_t lend(Set& held, uint32_t position) {
+    const uint32_t buffer = std::countr_zero(free_.bits);
+    move(buffer, free_, held);
     until_[buffer] = position;
+    return buffer;
   }
   /// Takes back those that the reader has passed.
   void collect(Set& held, uint32_t position);
-  void collect_all(Set& held) { free_ |= std::exchange(held, 0); }
+  void collect_all(Set& held) { free_.add(std::exchange(held, {})); }
 
   /// For a lane that has ended while its peer may still be reading: the buffers come back once that
   /// hangs up.
@@ -39,11 +42,17 @@ class Buffers {
 
  private:
   struct Kept {
-    Set buffers = 0;
+    Set buffers;
     LocalSocket socket;
   };
 
-  Set free_ = ~Set{0};
+  static void move(uint32_t buffer, Set& from, Set& to) {
+    const uint64_t bit = uint64_t{1} << buffer;
+    from = {from.bits & ~bit, from.count - 1};
+    to.add({bit, 1});
+  }
+
+  Set free_ = {UINT64_MAX, kBufferCount};
   std::array<uint32_t, kBufferCount> until_ = {};
   std::array<Kept, kBufferCount> kept_;  // By its lowest buffer.
 };

@@ -24,7 +24,7 @@ Interface::Interface(Domain& domain, transport::Interface& host)
       audit_timer_(verbs::Timer::calling<&Interface::on_audit_timer>(events(), *this)) {}
 
 void Interface::open() {
-  scratch_ = std::make_unique_for_overwrite<std::byte[]>(kBufferSize);
+  scratch_ = std::make_unique_for_overwrite<std::byte[]>(sizeof(wire::Header) + kBufferSize);
   const Result<> opened = [this]() -> Result<> {
     if (!LocalSocket::has_ration()) return fail(FI_WEFT_E_DESCRIPTOR, EMFILE);
     Descriptor file = WEFT_TRY(create_memory_file("weft-commons", sizeof(Commons)));

@@ -94,7 +94,7 @@ void Lane::make_way() {
 void Lane::run() noexcept {
   if (state_ == State::kEnded) return user_->on_disposable();
   // An application that only sends may never poll.
-  if (state_ == State::kReady && buffers_ != 0 && writer_.hear())
+  if (state_ == State::kReady && buffers_.count != 0 && writer_.hear())
     local_.buffers().collect(buffers_, writer_.heard());
   serve_user();
   loopback_.run();
@@ -103,7 +103,7 @@ void Lane::run() noexcept {
 void Lane::serve_user() {
   if (state_ != State::kReady || verdict_) return;
   // It waits for buffers only if some of its own are to come back.
-  const bool has_buffers = buffers_ != 0 || local_.buffers().has_one_for(buffers_);
+  const bool has_buffers = buffers_.count != 0 || local_.buffers().has_one_for(buffers_);
   terms_.fragment_size = sizeof(wire::Header) + (has_buffers ? kBufferSize : kLongestInRecord);
   const bool is_clear = user_->on_writable() && !verdict_;
   if (is_clear) loopback_.forget_refusal();
@@ -206,7 +206,7 @@ void Lane::end(Error reason) {
   ending_ = peers == Departure::kClosed ? Error(FI_WEFT_E_PEER_CLOSED) : reason;
   local_.remove(*this);
   if (peers >= Departure::kClosed) local_.buffers().collect_all(buffers_);
-  if (buffers_ != 0) want_tick();
+  if (buffers_.count != 0) want_tick();
   {
     const auto lock = local_.events().lock();
     local_.buffers().keep_until_hang_up(buffers_, connector_.close());

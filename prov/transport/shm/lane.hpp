@@ -31,14 +31,17 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   Lane(LaneFactory& factory, const PeerKey& key, bool is_echo);
   ~Lane() override;
 
-  // ---- The short path, in short_path.hpp. It is the same as that of rc::Lane.
+  // ---- The short path, in short_path.hpp
 
-  [[gnu::always_inline]] Record* try_reserve(uint64_t flags);
-  [[gnu::always_inline]] Record* try_reserve(uint64_t flags, size_t length);
-  template <bool kIsShort>
-  [[gnu::always_inline]] bool send_reserved(Record& record, wire::Header header,
-                                            const void* payload, size_t length, uint64_t flags,
-                                            Counter* counter, void* context);
+  /// These write a frame at once, or decline without a trace. notify() must follow, and so must
+  /// await_count() if the header has wire::kWantsAck. The first is for a length that is_short().
+  [[gnu::always_inline]] bool try_write_short(wire::Header header, const void* payload,
+                                              size_t length);
+  bool try_write(wire::Header header, const void* payload, size_t length);
+  /// After something that the peer may be waiting for.
+  [[gnu::always_inline]] void notify();
+  /// For the record just written.
+  [[gnu::always_inline]] Receipt& await_count();
   /// Takes what the peer has written, and hears what it has read.
   template <typename User>
   [[gnu::always_inline]] void poll();
@@ -115,17 +118,14 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
 
   /// Frames in one poll, so that a flood starves neither the other lanes nor the caller.
   static constexpr int kBatch = 32;
-  static constexpr uint32_t kOneLine = kLine - sizeof(Record);
   /// A longer payload takes a buffer if it can, and so leaves the ring small.
   static constexpr uint32_t kInlineLimit = 4 * kLine - sizeof(Record);
 
   // short_path.hpp
-  [[gnu::always_inline]] bool may_send_at_once(uint64_t flags) const;
+  [[gnu::always_inline]] bool may_send_at_once(const wire::Header& header) const;
   bool has_peer_left() const {
     return peer_->departure.load(std::memory_order_acquire) != Departure::kNone;
   }
-  [[gnu::always_inline]] void notify();
-  [[gnu::always_inline]] Receipt& await_count();
   template <typename User>
   [[gnu::always_inline]] bool try_take_short();
   template <typename User>
@@ -134,10 +134,7 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   [[gnu::noinline]] bool take_record(uint32_t extent, uint32_t& controls);
 
   // sending.cpp
-  bool takes_buffer(size_t length) const;
-  Record* reserve(size_t length);
-  std::byte* payload_of(Record& record, size_t length) const;
-  void commit(Record& record, wire::Header header, size_t length);
+  [[gnu::always_inline]] bool write_record(wire::Header header, size_t length, const auto& fill);
   bool write(const transport::OutgoingFrame& frame, Delivery delivery);
   [[gnu::noinline]] void ring_doorbell();
   [[gnu::noinline]] void hear();
@@ -186,7 +183,7 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   uint64_t recalls_ = 0;
   Error verdict_;                     // That ends it at the next poll.
   Milliseconds deadline_ = kForever;  // For connecting.
-  Buffers::Set buffers_ = 0;
+  Buffers::Set buffers_;
   Fifo<Receipt> receipts_;
   Signals* own_ = nullptr;
   LaneFactory& factory_;

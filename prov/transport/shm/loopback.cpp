@@ -36,10 +36,6 @@ bool Loopback::on_writable() {
   return true;
 }
 
-Result<> Loopback::on_frame(const wire::Header& /*header*/, wire::Bytes /*rest*/) {
-  return fail(FI_WEFT_E_MALFORMED);  // The lane is one-way.
-}
-
 void Loopback::on_complete(transport::Tracker& tracker, Error error) {
   if (&tracker != &flushes_) return owner_.user().on_complete(tracker, error);
   // After an error the puts before it have failed too, and will never land.

@@ -51,7 +51,11 @@ class Loopback final : transport::LaneUser, transport::LaneOwner, Immovable {
   void on_open() override {}
   void on_connected() override { has_connected_ = true; }
   bool on_writable() override;
-  Result<> on_frame(const wire::Header& header, wire::Bytes rest) override;
+  // The lane is one-way.
+  Result<> on_frame(wire::Bytes /*frame*/) override { return fail(FI_WEFT_E_MALFORMED); }
+  Result<> on_split_frame(const wire::Header& /*header*/, wire::Bytes rest) override {
+    return on_frame(rest);
+  }
   void on_complete(transport::Tracker& tracker, Error error) override;
   void on_report(const Report& report, Error error) override;
   void on_order_lost(Error error) override;

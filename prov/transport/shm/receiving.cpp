@@ -34,12 +34,14 @@ std::optional<wire::Bytes> Lane::payload_of(const Reader::Frame& frame) {
 bool Lane::hand_up(const wire::Header& header, wire::Bytes rest) noexcept try {
   const wire::Type type = wire::type_of(header.control);
   if (type == kMarker) return pass_marker();
-  if (!wire::is_read_once(type)) {
-    transport::copy_bytes(local_.scratch(), rest.data(), rest.size());
-    rest = {local_.scratch(), rest.size()};
+  if (wire::is_read_once(type)) {
+    if (user_->on_split_frame(header, rest)) return true;
+  } else if (type < wire::Type::kGoodbye) {
+    std::byte* copy = local_.scratch();
+    std::memcpy(copy, &header, sizeof header);
+    transport::copy_bytes(copy + sizeof header, rest.data(), rest.size());
+    if (user_->on_frame({copy, sizeof header + rest.size()})) return true;
   }
-  if (type < wire::Type::kGoodbye && user_->on_frame(header, rest)) [[likely]]
-    return true;
   reject(Text::format("a malformed frame of %zu bytes, of type %u", sizeof header + rest.size(),
                       std::to_underlying(type))
              .c_str());

@@ -7,45 +7,45 @@ namespace weft::shm {
 
 // ---- Frames
 
-inline bool Lane::takes_buffer(size_t length) const {
-  return length > kInlineLimit && local_.buffers().has_one_for(buffers_);
-}
-
-/// Null if there is no room. Nothing else may be sent before commit().
-Record* Lane::reserve(size_t length) {
-  if (takes_buffer(length)) return writer_.reserve(kLine);
-  return length <= kLongestInRecord ? writer_.reserve(record_size(static_cast<uint32_t>(length)))
-                                    : nullptr;
-}
-
-std::byte* Lane::payload_of(Record& record, size_t length) const {
-  return takes_buffer(length) ? local_.buffer(local_.buffers().next()) : record.payload();
-}
-
-void Lane::commit(Record& record, wire::Header header, size_t length) {
+/// False if there is no room. `fill(std::byte*)` writes all that follows the header.
+inline bool Lane::write_record(wire::Header header, size_t length, const auto& fill) {
+  Buffers& buffers = local_.buffers();
+  const bool takes_buffer = length > kInlineLimit && buffers.has_one_for(buffers_);
+  if (length > (takes_buffer ? kBufferSize : kLongestInRecord)) return false;
   const auto bytes = static_cast<uint32_t>(length);
-  if (!takes_buffer(length)) {
-    record.header = header;
-    return writer_.commit(record, record_size(bytes), bytes);
+  const uint32_t size = takes_buffer ? kLine : record_size(bytes);
+  Record* record = writer_.reserve(size);
+  if (record == nullptr) return false;
+  if (!takes_buffer) {
+    fill(record->payload());
+    record->header = header;
+    writer_.commit(*record, size, bytes);
+    return true;
   }
+  const uint32_t buffer = buffers.lend(buffers_, writer_.position() + kLine);
+  fill(local_.buffer(buffer));
   header.control |= wire::kWantsAck;  // So that the buffer comes back.
-  record.header = header;
-  writer_.commit(record, kLine, extent_of(kInFirstBuffer + local_.buffers().next(), bytes));
-  local_.buffers().lend(buffers_, writer_.position());
+  record->header = header;
+  writer_.commit(*record, kLine, extent_of(kInFirstBuffer + buffer, bytes));
   is_waiting_ = true;
+  return true;
+}
+
+bool Lane::try_write(wire::Header header, const void* payload, size_t length) {
+  return may_send_at_once(header) && write_record(header, length, [&](std::byte* out) {
+           transport::copy_bytes(out, payload, length);
+         });
 }
 
 /// A frame below Level::kCounted is complete at once, so its tracker is never held.
 bool Lane::write(const transport::OutgoingFrame& frame, Delivery delivery) {
-  const size_t length = frame.body.size() + frame.length;
   const bool is_counted = delivery.level == Level::kCounted;
   if (has_peer_left() || (is_counted && !local_.receipts().has_free())) return false;
-  Record* record = reserve(length);
-  if (record == nullptr) return false;
-  frame.copy_rest(payload_of(*record, length));
   wire::Header header = frame.header;
   if (is_counted) header.control |= wire::kWantsAck;
-  commit(*record, header, length);
+  if (!write_record(header, frame.body.size() + frame.length,
+                    [&](std::byte* out) { frame.copy_rest(out); }))
+    return false;
   if (is_counted) {
     await_count().tracker = delivery.tracker;
     ++delivery.tracker->holds;
@@ -80,7 +80,8 @@ bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
   if (has_peer_left()) local_.look_at(*this);
   // Another lane has taken the last buffer, so the user must cut the frame again.
   const size_t length = frame.body.size() + frame.length;
-  if (length > kLongestInRecord && buffers_ == 0 && !takes_buffer(length)) wake();
+  if (length > kLongestInRecord && buffers_.count == 0 && !local_.buffers().has_one_for(buffers_))
+    wake();
   is_blocked_ = is_waiting_ = true;
   return false;
 }
@@ -107,11 +108,11 @@ void Lane::ring_doorbell() {
 void Lane::hear() {
   if (!writer_.hear()) return reject("it claims to have read what was never written");
   heard_ = writer_.heard();
-  if (buffers_ != 0) local_.buffers().collect(buffers_, heard_);
+  if (buffers_.count != 0) local_.buffers().collect(buffers_, heard_);
   while (!receipts_.empty() && has_reached(heard_, receipts_.front()->position))
     complete(receipts_.pop(), {});
   if (std::exchange(is_blocked_, false)) wake();
-  is_waiting_ = buffers_ != 0 || !receipts_.empty();
+  is_waiting_ = buffers_.count != 0 || !receipts_.empty();
 }
 
 void Lane::complete(Receipt& receipt, Error error) {

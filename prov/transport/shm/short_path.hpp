@@ -8,46 +8,27 @@ namespace weft::shm {
 
 // ---- Writing
 
-inline bool Lane::may_send_at_once(uint64_t flags) const {
+inline bool Lane::may_send_at_once(const wire::Header& header) const {
   return short_limit_ == kForAll && !has_peer_left() && !interface_.has_deferred() &&
-         ((flags & FI_DELIVERY_COMPLETE) == 0 || local_.receipts().has_free());
+         ((header.control & wire::kWantsAck) == 0 || local_.receipts().has_free());
 }
 
-inline Record* Lane::try_reserve(uint64_t flags) {
-  return may_send_at_once(flags) ? writer_.try_reserve() : nullptr;
+inline bool Lane::try_write_short(wire::Header header, const void* payload, size_t length) {
+  Record* record = may_send_at_once(header) ? writer_.try_reserve() : nullptr;
+  if (record == nullptr) [[unlikely]]
+    return false;
+  transport::copy_bytes(record->payload(), payload, length);
+  record->header = header;
+  writer_.commit(*record, kLine, static_cast<uint32_t>(length));
+  return true;
 }
 
-inline Record* Lane::try_reserve(uint64_t flags, size_t length) {
-  return length <= kBufferSize && may_send_at_once(flags) ? reserve(length) : nullptr;
-}
-
-template <bool kIsShort>
-inline bool Lane::send_reserved(Record& record, wire::Header header, const void* payload,
-                                size_t length, uint64_t flags, Counter* counter, void* context) {
-  const bool is_reported = (flags & FI_COMPLETION) != 0 || counter != nullptr;
-  const bool is_counted = is_reported && transport::level_for(flags) == Level::kCounted;
-  if (is_counted) header.control |= wire::kWantsAck;
-  if constexpr (kIsShort) {
-    transport::copy_bytes(record.payload(), payload, length);
-    record.header = header;
-    writer_.commit(record, kLine, static_cast<uint32_t>(length));
-  } else {
-    transport::copy_bytes(payload_of(record, length), payload, length);
-    commit(record, header, length);
-  }
-  if (is_counted) await_count().report = {context, flags & (kKindFlags | FI_COMPLETION), counter};
-  notify();
-  return is_reported && !is_counted;
-}
-
-/// After something that the peer may be waiting for.
 inline void Lane::notify() {
   std::atomic_signal_fence(std::memory_order_seq_cst);
   if (peer_->attention.load(std::memory_order_relaxed) != Signals::kWatching) [[unlikely]]
     ring_doorbell();
 }
 
-/// For the record just written. A receipt must be free.
 inline Receipt& Lane::await_count() {
   Receipt& receipt = *local_.receipts().try_take();
   receipt.position = writer_.position();
@@ -79,7 +60,7 @@ inline bool Lane::try_take_short() {
   if ((header.control & (wire::kTypeMask | wire::kWantsAck)) !=
           wire::control(wire::Type::kMessage) ||
       !transport::is_short(extent) || (reader_.position() + kLine) % kNoticeInterval == 0 ||
-      !static_cast<User*>(user_)->template try_receive<true>(header, {record.payload(), extent}))
+      !static_cast<User*>(user_)->template try_match<true>(header, {record.payload(), extent}))
     return false;
   reader_.pass(kLine);
   reader_.publish();
@@ -88,6 +69,10 @@ inline bool Lane::try_take_short() {
 
 template <typename User>
 void Lane::take_frames() {
+  struct OneLine {
+    wire::Header header;
+    std::byte payload[kLine - sizeof(Record)];
+  };
   const uint32_t start = reader_.position();
   uint32_t controls = 0;
   for (int left = kBatch;;) {
@@ -95,9 +80,10 @@ void Lane::take_frames() {
     const uint64_t stamp = record.stamp.load(std::memory_order_acquire);
     if (!reader_.is_ready(stamp)) break;
     const auto extent = static_cast<uint32_t>(stamp >> 32);
-    const wire::Header header = wire::copy_of(record.header);
-    if (extent <= kOneLine && wire::type_of(header.control) == wire::Type::kMessage &&
-        static_cast<User*>(user_)->try_receive(header, {record.payload(), extent})) [[likely]] {
+    const OneLine line = wire::copy_of(reinterpret_cast<const OneLine&>(record.header));
+    const wire::Header& header = line.header;
+    if (extent <= sizeof line.payload && wire::type_of(header.control) == wire::Type::kMessage &&
+        static_cast<User*>(user_)->try_receive(header, extent)) {
       controls |= header.control;
       reader_.pass(kLine);
     } else if (uint32_t others = 0; take_record<User>(extent, others)) {
@@ -128,8 +114,9 @@ bool Lane::take_record(uint32_t extent, uint32_t& controls) {
   const Reader::Frame& frame = **opened;
   const std::optional<wire::Bytes> payload = payload_of(frame);
   if (!payload) return false;
-  const bool is_delivered = wire::type_of(frame.header.control) == wire::Type::kMessage &&
-                            static_cast<User*>(user_)->try_receive(frame.header, *payload);
+  const bool is_delivered =
+      wire::type_of(frame.header.control) == wire::Type::kMessage &&
+      static_cast<User*>(user_)->template try_match<false>(frame.header, *payload);
   if (!is_delivered && !hand_up(frame.header, *payload)) return false;
   controls = frame.header.control;
   reader_.pass(frame.size);
