@@ -43,7 +43,7 @@ LOCAL_TEST(an_endpoint_reaches_itself_through_memory) {
 }
 
 LOCAL_TEST(a_long_message_takes_one_copy_and_no_registration) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   const struct process* child = start_local_peer(node);
   if (!can_read_memory_of(child)) skip_because("the kernel forbids process_vm_readv");
   const struct fi_weft_statistics statistics = statistics_of(node);
@@ -76,7 +76,7 @@ LOCAL_TEST(the_option_turns_it_off_at_either_end_before_or_after_enabling) {
 }
 
 static void cross_first_sends(struct process* other) {
-  struct node* node = open_resources(OPTIONS(EVERYTHING));
+  struct node* node = open_resources(OPTIONS(.caps = EVERY_CAPABILITY));
   for (size_t round = 0; round < scaled(20, 500); ++round) {
     open_endpoint(node, node->info);
     meet(other, node);
@@ -111,7 +111,7 @@ LOCAL_TEST(traffic_of_every_kind_keeps_its_order_among_many_busy_peers) {
 
 LOCAL_TEST(none_of_many_busy_senders_is_overlooked) {
   enum { kSenders = 7, kBurst = 20 };
-  struct node* hub = open_node(OPTIONS(EVERYTHING));
+  struct node* hub = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct node* senders[kSenders];
   for (size_t i = 0; i < kSenders; ++i) link_to_hub(hub, senders[i] = open_node(OPTIONS()));
   uint64_t seed = 1;
@@ -133,7 +133,7 @@ LOCAL_TEST(none_of_many_busy_senders_is_overlooked) {
 
 LOCAL_TEST(a_call_that_is_declined_hands_what_waits_to_the_device_in_order) {
   enum { kCount = 24 };
-  const struct pair pair = open_pair(OPTIONS(EVERYTHING, .order = FI_ORDER_SAS));
+  const struct pair pair = open_pair(OPTIONS(.caps = EVERY_CAPABILITY, .order = FI_ORDER_SAS));
   const struct region* region = expose(pair.b, sizeof(uint64_t));
   const int listener = take_socket_of(pair.b);
 

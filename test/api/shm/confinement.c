@@ -56,7 +56,7 @@ static bool cover(const char* folder, const char* options) {
 }
 
 static void talk_to_a_child_and_kill_it(void) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct process* child = start_local_peer(node);
   assert_sessions(node, 1, 0);
   kill_child(child);
@@ -133,12 +133,12 @@ static void receive_in_two_copies(struct process* parent, struct node* node) {
 
 static void be_forbidden_to_read(struct process* parent) {
   report(parent, deny_system_call(SYS_process_vm_readv) == 0);
-  receive_in_two_copies(parent, open_node(OPTIONS(EVERYTHING)));
+  receive_in_two_copies(parent, open_node(OPTIONS(.caps = EVERY_CAPABILITY)));
 }
 
 LOCAL_TEST(long_messages_go_through_the_ring_where_process_vm_readv_is_forbidden) {
   struct process* child = start_confined(be_forbidden_to_read, "needs seccomp");
-  exchange_long_messages(child, open_node(OPTIONS(EVERYTHING)));
+  exchange_long_messages(child, open_node(OPTIONS(.caps = EVERY_CAPABILITY)));
   join_child(child);
 }
 
@@ -168,7 +168,7 @@ static void live_in_another_pid_namespace(struct process* parent) {
     _exit(status != 0);
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   receive_in_two_copies(parent, node);
   write_to_each_other(parent, node);
   clean_up();
@@ -178,7 +178,7 @@ static void live_in_another_pid_namespace(struct process* parent) {
 LOCAL_TEST(peers_in_different_pid_namespaces_share_memory) {
   if (on_softnic()) set_variable("FI_WEFT_PEER_TIMEOUT", "2s");
   struct process* child = start_confined(live_in_another_pid_namespace, "needs a PID namespace");
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   exchange_long_messages(child, node);
   write_to_each_other(child, node);
   join_child(child);
@@ -195,7 +195,7 @@ static void be_another_user(struct process* parent) {
   report(parent, geteuid() == 0 && setuid(nobody) == 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_DUMPABLE, 1);
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   if (!on_softnic()) exchange_each_protocol(node);
   synchronize(parent);
@@ -207,7 +207,7 @@ static void be_another_user(struct process* parent) {
 LOCAL_TEST(another_user_gets_the_device_and_none_of_our_memory) {
   struct process* child = start_confined(be_another_user, "only root can become another user");
   set_variable("FI_WEFT_LINGER", "100ms");
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   capture_log();
   meet(child, node);
   if (on_softnic()) {
@@ -225,7 +225,7 @@ LOCAL_TEST(another_user_gets_the_device_and_none_of_our_memory) {
 // ---- fork
 
 static void fork_and_serve(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   exchange_each_protocol(node);
   if (fork() == 0) {
@@ -243,7 +243,7 @@ static void fork_and_serve(struct process* parent) {
 
 LOCAL_TEST(a_forked_child_has_none_of_the_memory_and_does_not_hide_its_parents_death) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "600s");
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct process* child = start_child(fork_and_serve);
   meet(child, node);
   exchange_each_protocol(node);
@@ -288,7 +288,7 @@ static void be_a_hub(struct process* parent) {
   hear(parent, crowd);
   assert_ok(setrlimit(RLIMIT_NOFILE, &(struct rlimit){crowd.limit, crowd.limit}));
   capture_log();
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   for (size_t i = 0; i < crowd.count; ++i) {
     meet(parent, node);
     if (crowd.hub_calls) expect_sent(post_send(node, node->peer, 1, kInlineSize));

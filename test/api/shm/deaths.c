@@ -26,7 +26,7 @@ static void expect_peer_down(struct node* node) {
 
 LOCAL_TEST(a_death_ends_each_operation_once_and_leaves_nothing_behind) {
   set_endless_timeout();
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct process* child = start_local_peer(node);
   stop_child(child);
   const uint64_t one = 1;
@@ -142,7 +142,7 @@ LOCAL_TEST(a_death_while_the_pair_is_made_ends_each_operation_once) {
 static const size_t kFrameSizes[] = {8, 200, 600};
 
 static void send_step_by_step(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   exchange_each_protocol(node);
   const char* payloads[COUNT_OF(kFrameSizes)];
@@ -200,7 +200,7 @@ static size_t kill_after_instructions(struct node* node, size_t limit) {
 LOCAL_TEST(a_death_at_any_instruction_of_a_send_leaves_whole_frames_only) {
   set_endless_timeout();
   capture_log();
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   const size_t steps = kill_after_instructions(node, SIZE_MAX);
   print_message("the sends take %zu instructions\n", steps);
   uint64_t seed = 3;
@@ -215,7 +215,7 @@ static void die_now(int number) {
 }
 
 static void send_from_a_torn_buffer(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   exchange_each_protocol(node);
   size_t size = 0;
@@ -233,7 +233,7 @@ static void send_from_a_torn_buffer(struct process* parent) {
 LOCAL_TEST(a_sender_that_faults_in_the_middle_of_a_frame_delivers_only_what_came_before) {
   set_endless_timeout();
   const size_t sizes[] = {32, 200, kBufferedSize, kSegmentedSize, 80000};
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   for (size_t i = 0; i < COUNT_OF(sizes); ++i) {
     struct process* child = start_child(send_from_a_torn_buffer);
     meet(child, node);

@@ -62,7 +62,7 @@ void exchange_each_protocol(struct node* node) {
 }
 
 void exchange_and_serve(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   exchange_each_protocol(node);
   synchronize(parent);

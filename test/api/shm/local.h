@@ -15,7 +15,7 @@
   static void name##_body(void)
 void use_the_default_lanes(void);
 
-#define EVERYTHING .caps = FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE
+#define EVERY_CAPABILITY (FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE)
 
 /// A node that shares no memory, and so stands for one on another host.
 struct node* open_remote_node(struct options options);

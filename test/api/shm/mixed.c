@@ -26,7 +26,7 @@ static struct message* send_to_hub(const struct star* star, size_t lane, uint64_
 }
 
 LOCAL_TEST(wildcard_receives_are_taken_in_order_by_either_lane) {
-  const struct star star = open_star(OPTIONS(EVERYTHING));
+  const struct star star = open_star(OPTIONS(.caps = EVERY_CAPABILITY));
   FOR_EACH_PROTOCOL(size) {
     const size_t lanes[] = {kLocal, kRemote, kRemote, kLocal};
     const struct message* receives[COUNT_OF(lanes)];
@@ -41,7 +41,7 @@ LOCAL_TEST(wildcard_receives_are_taken_in_order_by_either_lane) {
 }
 
 LOCAL_TEST(unmatched_messages_of_both_lanes_are_taken_in_the_order_of_their_arrival) {
-  const struct star star = open_star(OPTIONS(EVERYTHING));
+  const struct star star = open_star(OPTIONS(.caps = EVERY_CAPABILITY));
   enum { kCount = 16 };
   for (size_t tag = 0; tag < kCount; ++tag) {
     send_to_hub(&star, tag % kLanes, tag, kSizeOfEachProtocol[tag / kLanes % 4]);
@@ -58,7 +58,7 @@ LOCAL_TEST(unmatched_messages_of_both_lanes_are_taken_in_the_order_of_their_arri
 }
 
 LOCAL_TEST(a_directed_receive_passes_over_the_other_lanes_message) {
-  const struct star star = open_star(OPTIONS(EVERYTHING));
+  const struct star star = open_star(OPTIONS(.caps = EVERY_CAPABILITY));
   for (size_t lane = 0; lane < kLanes; ++lane) {
     const struct message* directed = post_receive(star.hub, lane, 1, kInlineSize);
     expect_sent(send_to_hub(&star, !lane, 1, kInlineSize));
@@ -71,7 +71,7 @@ LOCAL_TEST(a_directed_receive_passes_over_the_other_lanes_message) {
 }
 
 LOCAL_TEST(a_claimed_message_waits_while_the_other_lanes_is_received) {
-  const struct star star = open_star(OPTIONS(EVERYTHING));
+  const struct star star = open_star(OPTIONS(.caps = EVERY_CAPABILITY));
   for (size_t lane = 0; lane < kLanes; ++lane) {
     FOR_EACH_PROTOCOL(size) {
       const struct message* first = send_to_hub(&star, lane, 1, size);
@@ -95,7 +95,7 @@ LOCAL_TEST(a_claimed_message_waits_while_the_other_lanes_is_received) {
 }
 
 LOCAL_TEST(what_is_cancelled_matches_nothing_on_either_lane) {
-  const struct star star = open_star(OPTIONS(EVERYTHING));
+  const struct star star = open_star(OPTIONS(.caps = EVERY_CAPABILITY));
   for (size_t lane = 0; lane < kLanes; ++lane) {
     struct message* receive = post_receive(star.hub, FI_ADDR_UNSPEC, 1, kRendezvousSize);
     assert_ok(fi_cancel(&star.hub->ep->fid, receive));
@@ -117,7 +117,7 @@ static size_t additions(void) { return scaled(500, 20000); }
 
 /// Tells its parent the sum of the values that it fetched.
 static void add_ones(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   struct region region;
   hear(parent, region);
@@ -135,7 +135,7 @@ static void add_ones(struct process* parent) {
 }
 
 LOCAL_TEST(atomics_from_both_lanes_on_one_location_stay_atomic) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   const struct region* region = expose(node, sizeof(uint64_t));
   struct process* adders[2 * kLanes];
   for (size_t i = 0; i < COUNT_OF(adders); ++i) {

@@ -13,14 +13,14 @@ static void write_and_read(struct node* node, const struct region* region) {
 }
 
 LOCAL_TEST(rma_needs_no_progress_at_a_target_that_has_never_polled) {
-  const struct pair pair = open_pair(OPTIONS(EVERYTHING));
+  const struct pair pair = open_pair(OPTIONS(.caps = EVERY_CAPABILITY));
   pair.b->asleep = true;
   write_and_read(pair.a, expose(pair.b, kRendezvousSize));
   assert_sessions(pair.a, 1, 0);
 }
 
 LOCAL_TEST(rma_needs_no_progress_at_a_target_that_has_stopped_polling) {
-  const struct pair pair = open_local_pair(OPTIONS(EVERYTHING));
+  const struct pair pair = open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY));
   const struct region* region = expose(pair.b, kRendezvousSize);
   pair.b->asleep = true;
   write_and_read(pair.a, region);
@@ -29,14 +29,14 @@ LOCAL_TEST(rma_needs_no_progress_at_a_target_that_has_stopped_polling) {
 }
 
 static void be_a_target(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   tell(parent, *expose(node, kRendezvousSize));
   serve_forever();
 }
 
 LOCAL_TEST(rma_reaches_a_target_that_is_stopped) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct process* child = start_child(be_a_target);
   meet(child, node);
   struct region region;
@@ -48,7 +48,8 @@ LOCAL_TEST(rma_reaches_a_target_that_is_stopped) {
 }
 
 LOCAL_TEST(a_send_does_not_overtake_a_write) {
-  const struct pair pair = open_local_pair(OPTIONS(EVERYTHING, .order = FI_ORDER_SAW));
+  const struct pair pair =
+      open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY, .order = FI_ORDER_SAW));
   const struct region* region = expose(pair.b, kRendezvousSize);
   char* bytes = blank(kRendezvousSize);
   for (uint64_t round = 0; round < scaled(200, 5000); ++round) {
@@ -64,7 +65,7 @@ LOCAL_TEST(a_send_does_not_overtake_a_write) {
 }
 
 LOCAL_TEST(the_cq_data_of_a_write_comes_after_its_bytes_and_names_the_writer) {
-  const struct pair pair = open_local_pair(OPTIONS(EVERYTHING));
+  const struct pair pair = open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY));
   const struct region* region = expose(pair.b, kRendezvousSize);
   FOR_EACH_PROTOCOL(size) {
     POST(fi_writedata(pair.a->ep, patterned(size, size), size, NULL, size, pair.a->peer,
@@ -79,7 +80,8 @@ LOCAL_TEST(the_cq_data_of_a_write_comes_after_its_bytes_and_names_the_writer) {
 }
 
 LOCAL_TEST(a_send_does_not_overtake_the_cq_data_of_a_write) {
-  const struct pair pair = open_local_pair(OPTIONS(EVERYTHING, .order = FI_ORDER_SAW));
+  const struct pair pair =
+      open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY, .order = FI_ORDER_SAW));
   const struct region* region = expose(pair.b, sizeof(uint64_t));
   for (uint64_t round = 0; round < 50; ++round) {
     const struct message* receive = post_receive(pair.b, FI_ADDR_UNSPEC, round, kInlineSize);
@@ -123,15 +125,16 @@ static void keep_to_keys(struct options options) {
 }
 
 LOCAL_TEST(keys_keep_their_rights_and_bounds_and_are_no_good_once_closed) {
-  keep_to_keys(OPTIONS(EVERYTHING));
+  keep_to_keys(OPTIONS(.caps = EVERY_CAPABILITY));
 }
 
 LOCAL_TEST(the_same_holds_where_rma_travels_as_frames) {
-  keep_to_keys(OPTIONS(EVERYTHING | FI_RMA_EVENT, .counters = true));
+  keep_to_keys(OPTIONS(.caps = EVERY_CAPABILITY | FI_RMA_EVENT, .counters = true));
 }
 
 LOCAL_TEST(a_target_that_counts_rma_gets_it_through_shared_memory) {
-  const struct pair pair = open_local_pair(OPTIONS(EVERYTHING | FI_RMA_EVENT, .counters = true));
+  const struct pair pair =
+      open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY | FI_RMA_EVENT, .counters = true));
   write_and_read(pair.a, expose(pair.b, kRendezvousSize));
   const size_t each = COUNT_OF(kSizeOfEachProtocol);
   expect_count(pair.b->counters.remote_write, each);

@@ -160,11 +160,15 @@ static void be_a_rank(struct process* parent) {
 
 // ---- The host
 
+/// The first rank is ready only when nearly all are, which may take longer than hear() waits.
+static void await_word(const struct process* rank) {
+  poll(&(struct pollfd){.fd = rank->socket, .events = POLLIN}, 1, 600000);
+}
+
 static void release_ranks(struct process** ranks) {
   char token = 0;
-  // The first is ready only when nearly all are, which may take longer than hear() waits.
   for (size_t i = 0; i < rank_count(); ++i) {
-    poll(&(struct pollfd){.fd = ranks[i]->socket, .events = POLLIN}, 1, 600000);
+    await_word(ranks[i]);
     hear(ranks[i], token);
   }
   for (size_t i = 0; i < rank_count(); ++i) tell(ranks[i], token);
@@ -201,8 +205,9 @@ LOCAL_TEST(ranks_that_all_talk_to_each_other_take_little_memory) {
   struct process** ranks = blank(count * sizeof(struct process*));
   struct name* names = blank(count * sizeof *names);
   int64_t for_the_device = 0;
+  for (int64_t i = 0; i < count; ++i) ranks[i] = start_child(be_a_rank);
   for (int64_t i = 0; i < count; ++i) {
-    ranks[i] = start_child(be_a_rank);
+    await_word(ranks[i]);
     hear(ranks[i], names[i]);
     hear(ranks[i], for_the_device);
   }

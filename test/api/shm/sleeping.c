@@ -101,7 +101,7 @@ static long await_entry(void* cq) {
 
 LOCAL_TEST(the_death_of_its_peer_wakes_a_sleeper) {
   set_variable("FI_WEFT_PEER_TIMEOUT", "600s");
-  struct node* node = open_node(OPTIONS(EVERYTHING, .wait = FI_WAIT_FD));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY, .wait = FI_WAIT_FD));
   struct process* child = start_local_peer(node);
   const struct message* send = post_send(node, node->peer, 1, kRendezvousSize);
   node->asleep = true;

@@ -41,7 +41,7 @@ static void use_every_operation(struct node* hub, fi_addr_t address, struct node
 }
 
 static void receive_as_many_as_told(struct process* parent) {
-  struct node* node = open_node(OPTIONS(EVERYTHING));
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
   exchange_each_protocol(node);
   synchronize(parent);
@@ -53,7 +53,7 @@ static void receive_as_many_as_told(struct process* parent) {
 }
 
 LOCAL_TEST(only_traffic_to_a_stopped_peer_waits_and_it_can_be_cancelled) {
-  struct node* hub = open_node(OPTIONS(EVERYTHING));
+  struct node* hub = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct process* child = start_child(receive_as_many_as_told);
   meet(child, hub);
   exchange_each_protocol(hub);
@@ -65,7 +65,7 @@ LOCAL_TEST(only_traffic_to_a_stopped_peer_waits_and_it_can_be_cancelled) {
   for (size_t i = 1; i < COUNT_OF(waiting); ++i)
     waiting[i] = post_send(hub, hub->peer, 0, kSizeOfEachProtocol[i - 1]);
 
-  struct node* other = open_node(OPTIONS(EVERYTHING));
+  struct node* other = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   use_every_operation(hub, link_to_hub(hub, other), other);
   for (size_t i = 0; i < COUNT_OF(waiting); ++i) {
     assert_ok(fi_cancel(&hub->ep->fid, waiting[i]));
@@ -80,8 +80,8 @@ LOCAL_TEST(only_traffic_to_a_stopped_peer_waits_and_it_can_be_cancelled) {
 }
 
 LOCAL_TEST(a_peer_whose_injects_are_refused_keeps_no_other_waiting) {
-  const struct pair pair = open_local_pair(OPTIONS(EVERYTHING));
-  struct node* other = open_node(OPTIONS(EVERYTHING));
+  const struct pair pair = open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY));
+  struct node* other = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   const fi_addr_t address = link_to_hub(pair.a, other);
   pair.b->asleep = true;
   uint64_t count = 0;
@@ -98,7 +98,7 @@ LOCAL_TEST(a_peer_whose_injects_are_refused_keeps_no_other_waiting) {
 
 LOCAL_TEST(peers_that_hold_all_of_the_senders_buffers_keep_no_other_waiting) {
   enum { kStalled = 10, kSize = 8000 };  // Each takes half of the buffers that are left.
-  struct node* hub = open_node(OPTIONS(EVERYTHING));
+  struct node* hub = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   struct node* stalled[kStalled];
   size_t counts[kStalled];
   for (size_t i = 0; i < kStalled; ++i) link_to_hub(hub, stalled[i] = open_node(OPTIONS()));
@@ -108,7 +108,7 @@ LOCAL_TEST(peers_that_hold_all_of_the_senders_buffers_keep_no_other_waiting) {
   }
   assert_true(counts[kStalled - 1] <= 1);
 
-  struct node* other = open_node(OPTIONS(EVERYTHING));
+  struct node* other = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   use_every_operation(hub, link_to_hub(hub, other), other);
   for (size_t i = kStalled; i-- > 0;) {
     stalled[i]->asleep = false;
@@ -119,7 +119,7 @@ LOCAL_TEST(peers_that_hold_all_of_the_senders_buffers_keep_no_other_waiting) {
 }
 
 LOCAL_TEST(the_buffers_of_a_dead_peer_come_back) {
-  struct node* hub = open_node(OPTIONS(EVERYTHING));
+  struct node* hub = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   size_t first = 0;
   for (int round = 0; round < 3; ++round) {
     struct process* child = start_local_peer(hub);
