@@ -1,4 +1,4 @@
-// Monotonic time in milliseconds. The data path never reads it.
+// Monotonic time. The short path never reads it.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,14 @@ inline Milliseconds now() {
   timespec time = {};
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * Milliseconds{1000} + time.tv_nsec / 1'000'000;
+}
+
+using Nanoseconds = int64_t;
+
+inline Nanoseconds precise_now() {
+  timespec time = {};
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
 }  // namespace weft

@@ -43,25 +43,50 @@ bool SendRequest::advance() {
   return stage == Stage::kEager ? send_eagerly() : stream();
 }
 
+inline void SendRequest::note_eager_start() {
+  enter(Stage::kEager);
+  const bool is_inline = sizeof(wire::Header) + length <= peer->lane().terms().inline_size;
+  fi_weft_statistics& statistics = peer->context().statistics();
+  count(is_inline ? statistics.sent_inline : statistics.sent_buffered, length);
+  if (peer->lane().is_local()) count(statistics.shm_sent, length);
+}
+
 bool SendRequest::send_eagerly() {
+  const transport::Lane::Terms& terms = peer->lane().terms();
+  // Only a completion tells the application how long its buffer must last.
+  if (terms.loan_size != 0 && length > terms.largest_frame && is_reported() &&
+      (flags & FI_INJECT) == 0)
+    return lend_eagerly();
   if (stage == Stage::kNew) {
-    const transport::Lane::Terms& terms = peer->lane().terms();
     const wire::Extent extent = {.length = length};
-    const size_t whole = sizeof(wire::Header) + length;
-    if (!(whole <= terms.fragment_size
+    if (!(sizeof(wire::Header) + length <= terms.fragment_size
               ? send_payload(header(Type::kMessage), {})
               : send_payload(header(Type::kFirst), wire::bytes_of(extent))))
       return false;
-    enter(Stage::kEager);
-    fi_weft_statistics& statistics = peer->context().statistics();
-    count(whole <= terms.inline_size ? statistics.sent_inline : statistics.sent_buffered, length);
-    if (peer->lane().is_local()) count(statistics.shm_sent, length);
+    note_eager_start();
   }
   while (offset < length) {
     const Iov::Entry rest = local.from(offset);
     offset += peer->lane().try_send_parts(
         {wire::control(Type::kSegment)}, {rest.bytes(), rest.length}, must_drain || !is_reported());
     if (!send_payload({wire::control(Type::kSegment)}, {})) return false;
+  }
+  return true;
+}
+
+[[gnu::noinline]] bool SendRequest::lend_eagerly() {
+  transport::Lane& lane = peer->lane();
+  if (stage == Stage::kNew) {
+    const wire::Extent extent = {.length = length};
+    if (!lane.lend_segment({header(Type::kFirst), wire::bytes_of(extent)}, {})) return false;
+    note_eager_start();
+  }
+  while (offset < length) {
+    const size_t part = std::min<uint64_t>(local.from(offset).length, lane.terms().loan_size);
+    if (!lane.lend_segment({{wire::control(Type::kSegment)}, {}, &local, offset, part},
+                           {.tracker = this, .level = transport::level_for(flags)}))
+      return false;
+    offset += part;
   }
   return true;
 }
@@ -151,6 +176,22 @@ Result<> on_segment(Peer& peer, wire::Bytes payload) {
     std::exchange(stored, nullptr)->form = Unexpected::Form::kWhole;
   }
   return {};
+}
+
+Result<Iov> Peer::find_landing(uint64_t length) {
+  const auto& [request, stored, whole, offset] = reassembly_;
+  if ((request == nullptr && stored == nullptr) || length > whole - offset)
+    return fail(FI_WEFT_E_MALFORMED);
+  if (request != nullptr) return request->match.local.slice(offset, length);
+  Iov landing;
+  landing.assign(stored->stored().data() + offset, length);
+  return landing;
+}
+
+void Peer::on_landed(uint64_t length, bool was_copied_once) {
+  if (was_copied_once) count(context_.statistics().shm_single_copy, length);
+  reassembly_.offset += length;
+  (void)on_segment(*this, {});  // Which can't fail after find_landing().
 }
 
 void redirect_segments(ReceiveRequest& request, wire::Bytes stored) {

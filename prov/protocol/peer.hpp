@@ -149,6 +149,8 @@ class Peer final : public transport::LaneUser,
   bool on_writable() override;
   Result<> on_frame(wire::Bytes bytes) override;
   Result<> on_split_frame(const wire::Header& header, wire::Bytes rest) override;
+  Result<Iov> find_landing(uint64_t length) override;
+  void on_landed(uint64_t length, bool was_copied_once) override;
   void on_complete(transport::Tracker& tracker, Error error) override;
   void on_report(const Report& report, Error error) override;
   void on_order_lost(Error error) override;

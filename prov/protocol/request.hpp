@@ -163,6 +163,8 @@ class SendRequest final : public Operation {
   wire::Header header(wire::Type type, uint32_t more_flags = 0) const;
   bool send_payload(wire::Header header, wire::Bytes body);
   bool send_eagerly();
+  bool lend_eagerly();
+  void note_eager_start();
   bool send_rts();
   bool stream();
   bool needs_buffer() const;

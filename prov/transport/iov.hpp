@@ -73,6 +73,15 @@ class Iov {
     return {};
   }
 
+  /// At most `length` bytes, from `offset` on.
+  Iov slice(uint64_t offset, uint64_t length) const {
+    Iov part;
+    for (Entry rest = from(offset); rest.length != 0; rest = from(offset += rest.length))
+      part.add(rest);
+    part.truncate(length);
+    return part;
+  }
+
   /// Keeps the first `length` bytes, and returns how many there are.
   uint64_t truncate(uint64_t length) {
     uint64_t kept = 0;

@@ -93,6 +93,10 @@ class LaneUser {
   virtual Result<> on_frame(wire::Bytes frame) = 0;
   /// The same for a frame whose type is_read_once(). `rest` may change meanwhile.
   virtual Result<> on_split_frame(const wire::Header& header, wire::Bytes rest) = 0;
+  /// For a segment that the peer has lent: where its `length` bytes belong. That may be room for
+  /// fewer. on_landed() follows once they are there, unless the lane has to try again.
+  virtual Result<Iov> find_landing(uint64_t /*length*/) { return fail(FI_WEFT_E_MALFORMED); }
+  virtual void on_landed(uint64_t /*length*/, bool /*was_copied_once*/) {}
   virtual void on_complete(Tracker& tracker, Error error) = 0;
   /// The end of a request that has no tracker: one from the short path, or one that was lost.
   virtual void on_report(const Report& report, Error error) = 0;
@@ -135,6 +139,7 @@ class Lane : public Hook<Runnable>, Immovable {
     uint32_t fragment_size = 0;
     uint32_t inline_size = 0;     ///< A frame or a put up to this size takes no buffer.
     uint32_t copy_size = 0;       ///< A put or a get up to this size isn't worth registering.
+    uint32_t loan_size = 0;       ///< The most that lend_segment() takes at present.
     uint64_t largest_key = 0;     ///< That a put or a get can name.
     bool rma_by_message = false;  ///< The peer's CPU must see RMA, so it must travel as frames.
     bool negotiates = false;      ///< The peer has feature bit 1 of docs/protocol.md.
@@ -208,11 +213,15 @@ class Lane : public Hook<Runnable>, Immovable {
   /// The last frame. The peer's lane then ends with FI_WEFT_E_PEER_CLOSED.
   virtual bool say_goodbye() = 0;
 
-  // The rendezvous of a local lane, which needs no device.
+  // A local lane lends the peer its user's memory, so that a long message takes one copy.
 
-  /// Gives `local` the keys with which the peer can copy from it.
+  /// As send(), for a segment whose payload lasts until it is complete. It needs no more of the
+  /// peer than a copy would. An empty one stands for the frame that begins its message.
+  virtual bool lend_segment(const OutgoingFrame& /*frame*/, Delivery /*delivery*/) { return false; }
+  /// For a rendezvous: gives `local` the keys with which the peer can copy from it.
   virtual void lend(Iov& /*local*/) {}
-  /// No copy with an earlier key succeeds after this, not even one that is under way.
+  /// After this the peer needs none of the user's memory for lent segments, and no copy with an
+  /// earlier key succeeds, not even one that is under way. It completes nothing by itself.
   virtual void recall_loans() {}
   /// Copies all of `remote`, at once. After a failure, `local` holds anything.
   virtual bool copy_loan(const Iov& /*local*/, const Iov& /*remote*/) { return false; }

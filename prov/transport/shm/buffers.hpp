@@ -21,7 +21,9 @@ class Buffers {
   static_assert(kBufferCount == 64);
 
   /// A lane may hold no more than are left, so peers that don't poll can't take them all at once.
-  bool has_one_for(const Set& held) const { return held.count < free_.count; }
+  bool has_for(const Set& held, uint32_t count = 1) const {
+    return held.count + count <= free_.count;
+  }
   /// Lends one until the reader has reached `position`. The lowest is the likeliest to be in a
   /// cache.
   uint32_t lend(Set& held, uint32_t position) {

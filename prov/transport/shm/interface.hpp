@@ -44,6 +44,8 @@ class Interface final : public transport::Guest, Immovable {
   void remove(Lane& lane);
   /// Has the next poll visit the lane.
   void look_at(const Lane& lane) { due_ |= uint64_t{1} << lane.doorbell_bit(); }
+  /// Whether this poll is the last before a sleep.
+  bool is_arming() const { return is_arming_; }
   /// Has the next poll first take all that the device has brought. device_rounds() then changes.
   void await_device() { awaits_device_ = true; }
   uint32_t device_rounds() const { return device_rounds_; }
@@ -81,6 +83,7 @@ class Interface final : public transport::Guest, Immovable {
   uint32_t sleeps_ = 0;
   uint32_t device_rounds_ = 0;
   bool awaits_device_ = false;
+  bool is_arming_ = false;
   Pool<Receipt> receipts_;
 
   Domain& domain_;

@@ -70,6 +70,7 @@ void Lane::follow_connector() {
   peer_ = &segment.signals[1 - side];
   terms_.rma_by_message = (connector_.peer_hello().features & Hello::kRmaByMessage) != 0;
   state_ = State::kReady;
+  try_reading_peer();
   user_->on_connected();
   wake();
 }
@@ -103,11 +104,15 @@ void Lane::run() noexcept {
 void Lane::serve_user() {
   if (state_ != State::kReady || verdict_) return;
   // It waits for buffers only if some of its own are to come back.
-  const bool has_buffers = buffers_.count != 0 || local_.buffers().has_one_for(buffers_);
+  const bool has_buffers = buffers_.count != 0 || local_.buffers().has_for(buffers_);
   terms_.fragment_size = sizeof(wire::Header) + (has_buffers ? kBufferSize : kLongestInRecord);
+  const bool may_lend =
+      peer_->reads_memory.load(std::memory_order_relaxed) != 0 &&
+      (buffers_.count != 0 || local_.buffers().has_for(buffers_, kLongestLoan / kBufferSize));
+  terms_.loan_size = may_lend ? kLongestLoan : 0;
   const bool is_clear = user_->on_writable() && !verdict_;
   if (is_clear) loopback_.forget_refusal();
-  const bool has_caught_up = loopback_.have_puts_landed() && !has_sent_by_device_;
+  const bool has_caught_up = loopback_.have_puts_landed() && !has_sent_by_device_ && !has_loans_;
   short_limit_ = !is_clear ? 0 : has_caught_up ? kForAll : kForRma;
 }
 
@@ -167,6 +172,7 @@ void Lane::set_closing(bool closing) {
 }
 
 void Lane::recall() {
+  move_loans();
   if (loopback_.is_live()) loopback_.lane()->recall();
 }
 
@@ -186,7 +192,7 @@ void Lane::check_departure() {
     return;
   if (departure > Departure::kGone) return reject("its state has been overwritten");
   if (reader_.has_lost_record()) return reject("a record in its ring has been overwritten");
-  if (reader_.has_record()) return local_.look_at(*this);
+  if (reader_.has_record() && !awaits_move_) return local_.look_at(*this);
   // The same codes as over the device, where a dead peer is known by its missing listener.
   end_soon(Error(departure == Departure::kClosed ? FI_WEFT_E_PEER_CLOSED : FI_WEFT_E_NO_LISTENER));
 }
@@ -222,7 +228,7 @@ Departure Lane::leave() {
   own_->departure.store(Departure::kLeaving);
   take_all_frames();
   if (!is_rejected_ && is_waiting_) hear();
-  own_->recalls.exchange(++recalls_);
+  recall_loans();
   own_->departure.store(has_said_goodbye_ ? Departure::kClosed : Departure::kGone);
   return is_rejected_ ? Departure::kNone : peer_->departure.load();
 }

@@ -1,5 +1,6 @@
 // A lane to a peer on this host, with a ring each way. A frame has arrived once it is in the ring,
-// which outlives its writer. sending.cpp and receiving.cpp move frames, and lane.cpp has the rest.
+// which outlives its writer. sending.cpp and receiving.cpp move frames, loans.cpp lets the peer
+// read long messages in place, and lane.cpp has the rest.
 #pragma once
 
 #include "transport/shm/buffers.hpp"
@@ -12,12 +13,16 @@ namespace weft::shm {
 class Interface;
 struct OfDoorbell;
 
-/// What is to be done once the peer has taken a frame at Level::kCounted.
+/// What is to be done once the peer has taken a loan, or a frame at Level::kCounted.
 struct Receipt {
   Receipt* next;
   uint32_t position;
   transport::Tracker* tracker;
   Report report;  ///< If there is no tracker.
+
+  Loan* loan;         ///< In the ring, until it has moved.
+  Loan::Terms terms;  ///< Our own copy.
+  bool is_counted;    ///< Otherwise it is complete once it has moved.
 };
 
 class Lane final : public transport::Lane, public Hook<OfDoorbell> {
@@ -59,6 +64,7 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   bool send(const transport::OutgoingFrame& frame, Delivery delivery) override;
   bool put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
   bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
+  bool lend_segment(const transport::OutgoingFrame& frame, Delivery delivery) override;
   void lend(Iov& local) override;
   void recall_loans() override;
   bool copy_loan(const Iov& local, const Iov& remote) override;
@@ -139,15 +145,24 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   [[gnu::noinline]] void ring_doorbell();
   [[gnu::noinline]] void hear();
   void complete(Receipt& receipt, Error error);
+  bool has_receipt();
+  bool block();
   bool catch_up_with_device();
   void note_put();
 
   // receiving.cpp
-  std::optional<wire::Bytes> payload_of(const Reader::Frame& frame);
+  const Commons* peer_commons();
   bool hand_up(const wire::Header& header, wire::Bytes rest) noexcept;
   bool pass_marker();
   void take_all_frames();
   [[gnu::cold]] void reject(const char* reason);
+
+  // loans.cpp
+  void try_reading_peer();
+  bool read_peer(const Iov& local, const Iov& remote);
+  bool take_loan();
+  void tend_loans();
+  void move_loans();
 
   // lane.cpp
   void follow_connector();
@@ -174,7 +189,10 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   bool has_said_goodbye_ = false;
   bool has_sent_by_device_ = false;  // A frame, since the last one in the ring.
   bool has_warned_of_mapping_ = false;
-  bool may_copy_loans_ = true;
+  bool may_read_peer_ = false;
+  bool awaits_move_ = false;          // Of the loan at hand, which it couldn't read.
+  bool has_moved_loans_ = false;      // Since tend_loans() last ran.
+  bool has_loans_ = false;            // Some may be neither taken nor complete.
   std::optional<Patience> patience_;  // Once it is chosen.
   uint32_t rings_ = 0;
   uint32_t rings_since_ = 0;               // A value of our own doorbell's `sleeps`, and
@@ -182,6 +200,7 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   std::optional<uint32_t> awaited_round_;  // Of the device, for the marker at hand.
   uint64_t recalls_ = 0;
   Error verdict_;                     // That ends it at the next poll.
+  Nanoseconds moves_at_ = 0;          // Unless the peer gets further first.
   Milliseconds deadline_ = kForever;  // For connecting.
   Buffers::Set buffers_;
   Fifo<Receipt> receipts_;

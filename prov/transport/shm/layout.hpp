@@ -40,6 +40,7 @@ struct Record {
 enum Place : uint16_t {
   kInRecord = 0,
   kInFirstBuffer = 1,  ///< Of the writer's commons. The others follow.
+  kLent = 0xFFFD,      ///< The record holds a Loan.
   kWrap = 0xFFFE,      ///< No frame: the next record is at the start of this ring.
   kGrow = 0xFFFF,      ///< No frame: the next record is at the start of the large ring.
 };
@@ -50,6 +51,19 @@ constexpr uint32_t length_in(uint32_t extent) { return extent & UINT16_MAX; }
 constexpr uint32_t record_size(uint32_t length) {
   return (static_cast<uint32_t>(sizeof(Record)) + length + kLine - 1) & -kLine;
 }
+/// A segment that is still in the writer's own memory. If the reader is slow to come, or can't read
+/// it there, the writer moves it into buffers that it has set aside.
+struct Loan {
+  struct Terms {
+    uint64_t address;
+    uint64_t buffers;  ///< A bit for each. They are filled from the lowest up.
+    uint32_t length;
+  } terms;
+  std::atomic<uint32_t> has_moved;
+};
+static_assert(record_size(sizeof(Loan)) == kLine);
+inline constexpr uint32_t kLongestLoan = 8 * kBufferSize;
+
 /// The type of the lane's own frame, which says that earlier frames went by the device.
 inline constexpr wire::Type kMarker = wire::Type::kResume;
 
@@ -72,6 +86,8 @@ struct Signals {
 
   alignas(kApart) std::atomic<uint32_t> attention;
   std::atomic<Departure> departure;
+  /// Not zero once it has found that it can read the other end's memory.
+  std::atomic<uint32_t> reads_memory;
   /// How often it has taken back all the buffers that its RTSs named.
   std::atomic<uint64_t> recalls;
   /// Positions: in its own ring, and in the other end's.

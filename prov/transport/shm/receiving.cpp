@@ -1,6 +1,4 @@
-// Handing a lane's frames to its user, and reading long messages out of the peer's own memory.
-#include <sys/uio.h>
-
+// Handing a lane's frames to its user.
 #include <cerrno>
 #include <new>
 
@@ -8,27 +6,17 @@
 #include "transport/shm/short_path.hpp"
 
 namespace weft::shm {
-namespace {
 
-/// Linux moves just under 2 GiB in one call.
-constexpr uint64_t kLongestCopy = uint64_t{1} << 30;
-
-}  // namespace
-
-// ---- Frames
-
-/// Empty if the peer's buffers can't be mapped at present.
-std::optional<wire::Bytes> Lane::payload_of(const Reader::Frame& frame) {
-  if (!frame.buffer) return wire::Bytes(reader_.next().payload(), frame.length);
+/// Null if its buffers can't be mapped at present.
+const Commons* Lane::peer_commons() {
   SharedPages& commons = connector_.peer_commons();
-  if (commons.size() != sizeof(Commons) && !commons.extend_for_reading(sizeof(Commons))) {
-    if (!std::exchange(has_warned_of_mapping_, true)) {
-      WEFT_WARN("messages from %s wait until its buffers can be mapped: %s",
-                address().text().c_str(), strerror(errno));
-    }
-    return std::nullopt;
+  if (commons.size() == sizeof(Commons) || commons.extend_for_reading(sizeof(Commons))) [[likely]]
+    return &commons.as<Commons>();
+  if (!std::exchange(has_warned_of_mapping_, true)) {
+    WEFT_WARN("messages from %s wait until its buffers can be mapped: %s", address().text().c_str(),
+              strerror(errno));
   }
-  return wire::Bytes(commons.as<Commons>().buffers[*frame.buffer], frame.length);
+  return nullptr;
 }
 
 bool Lane::hand_up(const wire::Header& header, wire::Bytes rest) noexcept try {
@@ -74,48 +62,6 @@ void Lane::reject(const char* reason) {
   verdict_ = Error(FI_WEFT_E_MALFORMED);
   close_short_path();
   local_.look_at(*this);
-}
-
-// ---- Loans. A key is the number of recalls before the loan.
-
-void Lane::lend(Iov& local) {
-  for (Iov::Entry& entry : local.all()) entry.key = recalls_;
-  local.has_keys = true;
-}
-
-void Lane::recall_loans() {
-  // An exchange, so that no later write to the buffers is seen before it.
-  if (state_ == State::kReady) own_->recalls.exchange(++recalls_);
-}
-
-bool Lane::copy_loan(const Iov& local, const Iov& remote) {
-  const auto is_lent = [&] {
-    // As a read-modify-write it stays behind the kernel's reads.
-    const uint64_t recalls = peer_->recalls.fetch_add(0);
-    return std::ranges::all_of(remote.all(), [&](const auto& each) { return each.key == recalls; });
-  };
-  if (!may_copy_loans_ || !is_lent()) return false;
-
-  const Hello& hello = connector_.peer_hello();
-  for (uint64_t offset = 0; remote.from(offset).length != 0;) {
-    const Iov::Entry there = remote.from(offset);
-    const Iov::Entry here = local.from(offset);
-    const size_t length = std::min({there.length, here.length, kLongestCopy});
-    if (length == 0) return false;
-    uint64_t token = ~hello.token;
-    const iovec to[] = {{&token, sizeof token}, {here.bytes(), length}};
-    const iovec from[] = {{reinterpret_cast<void*>(hello.token_address), sizeof token},
-                          {there.bytes(), length}};
-    const ssize_t copied = process_vm_readv(connector_.socket().peer(), to, 2, from, 2, 0);
-    if (token != hello.token && !has_peer_left()) {
-      WEFT_INFO("long messages from %s take two copies, as its memory can't be read: %s",
-                address().text().c_str(), strerror(copied < 0 ? errno : ESRCH));
-      may_copy_loans_ = false;
-    }
-    if (token != hello.token || std::cmp_not_equal(copied, sizeof token + length)) return false;
-    offset += length;
-  }
-  return is_lent();
 }
 
 }  // namespace weft::shm

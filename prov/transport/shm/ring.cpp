@@ -53,6 +53,8 @@ Result<std::optional<Reader::Frame>> Reader::open(uint32_t extent) {
   if (place_in(extent) == kInRecord) {
     frame.size = record_size(frame.length);
     if (frame.length > kLongestInRecord || frame.size > to_end()) return fail(FI_WEFT_E_MALFORMED);
+  } else if (extent == extent_of(kLent, 0)) {
+    frame.is_lent = true;
   } else {
     frame.buffer = place_in(extent) - kInFirstBuffer;
     if (frame.buffer >= kBufferCount || frame.length > kBufferSize)

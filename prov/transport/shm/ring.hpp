@@ -108,7 +108,8 @@ class Reader : public Cursor {
   struct Frame {
     wire::Header header;
     uint32_t length;
-    uint32_t size;                   ///< Of the record.
+    uint32_t size;  ///< Of the record.
+    bool is_lent = false;
     std::optional<uint32_t> buffer;  ///< Empty if the payload is in the record.
   };
 
@@ -118,7 +119,7 @@ class Reader : public Cursor {
         read_(&segment.signals[side].read),
         written_(&segment.signals[1 - side].written) {}
 
-  [[gnu::always_inline]] const Record& next() const { return record(); }
+  [[gnu::always_inline]] Record& next() const { return record(); }
   [[gnu::always_inline]] bool is_ready(uint64_t stamp) const {
     return static_cast<uint32_t>(stamp) == position_ + 1;
   }

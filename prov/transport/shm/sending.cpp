@@ -10,7 +10,7 @@ namespace weft::shm {
 /// False if there is no room. `fill(std::byte*)` writes all that follows the header.
 inline bool Lane::write_record(wire::Header header, size_t length, const auto& fill) {
   Buffers& buffers = local_.buffers();
-  const bool takes_buffer = length > kInlineLimit && buffers.has_one_for(buffers_);
+  const bool takes_buffer = length > kInlineLimit && buffers.has_for(buffers_);
   if (length > (takes_buffer ? kBufferSize : kLongestInRecord)) return false;
   const auto bytes = static_cast<uint32_t>(length);
   const uint32_t size = takes_buffer ? kLine : record_size(bytes);
@@ -68,20 +68,32 @@ bool Lane::send(const transport::OutgoingFrame& frame, Delivery delivery) {
     note_put();
     return true;
   }
-  if (!delivery.is_reply && !catch_up_with_device()) return false;
-  try {
-    if (delivery.level == Level::kCounted) local_.receipts().give(local_.receipts().take());
-  } catch (const std::bad_alloc&) {
-    retry_at_tick();
-    return false;
+  if (!delivery.is_reply) {
+    if (!catch_up_with_device()) return false;
+    // A frame that has arrived outlives us, and so it must not lie behind a loan.
+    if (delivery.level != Level::kCounted) move_loans();
   }
+  if (delivery.level == Level::kCounted && !has_receipt()) return false;
   if (write(frame, delivery)) [[likely]]
     return true;
-  if (has_peer_left()) local_.look_at(*this);
   // Another lane has taken the last buffer, so the user must cut the frame again.
   const size_t length = frame.body.size() + frame.length;
-  if (length > kLongestInRecord && buffers_.count == 0 && !local_.buffers().has_one_for(buffers_))
+  if (length > kLongestInRecord && buffers_.count == 0 && !local_.buffers().has_for(buffers_))
     wake();
+  return block();
+}
+
+bool Lane::has_receipt() try {
+  local_.receipts().give(local_.receipts().take());
+  return true;
+} catch (const std::bad_alloc&) {
+  retry_at_tick();
+  return false;
+}
+
+/// Waits for the peer to read on. The result is false, as that of a call that found no room.
+bool Lane::block() {
+  if (has_peer_left()) local_.look_at(*this);
   is_blocked_ = is_waiting_ = true;
   return false;
 }
@@ -108,6 +120,7 @@ void Lane::ring_doorbell() {
 void Lane::hear() {
   if (!writer_.hear()) return reject("it claims to have read what was never written");
   heard_ = writer_.heard();
+  moves_at_ = 0;
   if (buffers_.count != 0) local_.buffers().collect(buffers_, heard_);
   while (!receipts_.empty() && has_reached(heard_, receipts_.front()->position))
     complete(receipts_.pop(), {});

@@ -33,6 +33,8 @@ inline Receipt& Lane::await_count() {
   Receipt& receipt = *local_.receipts().try_take();
   receipt.position = writer_.position();
   receipt.tracker = nullptr;
+  receipt.loan = nullptr;
+  receipt.is_counted = true;
   receipts_.push(receipt);
   is_waiting_ = true;
   return receipt;
@@ -92,7 +94,7 @@ void Lane::take_frames() {
       left = 1;
     }
     if (--left == 0) [[unlikely]] {
-      local_.look_at(*this);
+      if (!awaits_move_) local_.look_at(*this);
       break;
     }
   }
@@ -112,14 +114,24 @@ bool Lane::take_record(uint32_t extent, uint32_t& controls) {
   }
   if (!*opened) return true;
   const Reader::Frame& frame = **opened;
-  const std::optional<wire::Bytes> payload = payload_of(frame);
-  if (!payload) return false;
-  const bool is_delivered =
-      wire::type_of(frame.header.control) == wire::Type::kMessage &&
-      static_cast<User*>(user_)->template try_match<false>(frame.header, *payload);
-  if (!is_delivered && !hand_up(frame.header, *payload)) return false;
+  if (frame.is_lent) {
+    if (!take_loan()) return false;
+  } else {
+    wire::Bytes payload = {reader_.next().payload(), frame.length};
+    if (frame.buffer) {
+      const Commons* commons = peer_commons();
+      if (commons == nullptr) return false;
+      payload = {commons->buffers[*frame.buffer], frame.length};
+    }
+    const bool is_delivered =
+        wire::type_of(frame.header.control) == wire::Type::kMessage &&
+        static_cast<User*>(user_)->template try_match<false>(frame.header, payload);
+    if (!is_delivered && !hand_up(frame.header, payload)) return false;
+  }
   controls = frame.header.control;
   reader_.pass(frame.size);
+  // That took a while, and the writer can use the room meanwhile.
+  if (frame.is_lent || frame.buffer) reader_.publish();
   return true;
 }
 
@@ -130,6 +142,7 @@ bool Lane::visit() {
   const uint32_t before = reader_.position() + heard_;
   if (!is_rejected_) poll<User>();
   const bool has_found = reader_.position() + heard_ != before;
+  if (has_loans_) tend_loans();
   check_departure();
   if (verdict_) [[unlikely]]
     end(verdict_);
@@ -168,12 +181,14 @@ bool Interface::arm() noexcept {
   prepare_to_sleep();
   // Frames that complete nothing shouldn't keep the caller awake, but a flood mustn't trap it here.
   constexpr int kMostPolls = 16;
-  for (int polls = 0; polls < kMostPolls; ++polls) {
+  is_arming_ = true;
+  int polls = 0;
+  do {
     poll<User>();
     host_.run_woken();
-    if (due_ == 0) return true;
-  }
-  return false;
+  } while (due_ != 0 && ++polls < kMostPolls);
+  is_arming_ = false;
+  return due_ == 0;
 }
 
 }  // namespace weft::shm
