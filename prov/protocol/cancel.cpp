@@ -106,7 +106,6 @@ bool SendRequest::needs_buffer() const {
 
 /// Ends it for the application without the peer's word.
 void SendRequest::give_up() {
-  if (local.has_keys || stage == Stage::kEager) peer->lane().recall_loans();
   peer->detach(*this, Error(FI_WEFT_E_FATE_UNKNOWN).reported_as(FI_ECANCELED));
   report = {};
   cancel_deadline = 0;
@@ -115,6 +114,7 @@ void SendRequest::give_up() {
   if (!is_awaiting) return;
 
   pins_.revoke();
+  if (local.has_keys) peer->lane().recall_loans();
   enter(Stage::kWithdrawing);
   peer->reply(*this);
   peer->stop_awaiting(*this);

@@ -216,12 +216,12 @@ class Lane : public Hook<Runnable>, Immovable {
   // A local lane lends the peer its user's memory, so that a long message takes one copy.
 
   /// As send(), for a segment whose payload lasts until it is complete. It needs no more of the
-  /// peer than a copy would. An empty one stands for the frame that begins its message.
+  /// peer than a copy would. An empty one stands for the frame that begins its message. No loan of
+  /// this kind is out during on_tick().
   virtual bool lend_segment(const OutgoingFrame& /*frame*/, Delivery /*delivery*/) { return false; }
   /// For a rendezvous: gives `local` the keys with which the peer can copy from it.
   virtual void lend(Iov& /*local*/) {}
-  /// After this the peer needs none of the user's memory for lent segments, and no copy with an
-  /// earlier key succeeds, not even one that is under way. It completes nothing by itself.
+  /// No copy with an earlier key succeeds after this, not even one that is under way.
   virtual void recall_loans() {}
   /// Copies all of `remote`, at once. After a failure, `local` holds anything.
   virtual bool copy_loan(const Iov& /*local*/, const Iov& /*remote*/) { return false; }
@@ -248,7 +248,7 @@ class Lane : public Hook<Runnable>, Immovable {
   virtual const Report* track(void* context, Tracker& tracker) = 0;
 
   /// At exit: takes back from the device the puts and gets whose trackers have an error, and drops
-  /// what any try_get() still brings.
+  /// what any try_get() still brings, and the segments that are lent.
   virtual void recall() {}
 
   /// on_ended() follows once the device has let go of every buffer.

@@ -131,6 +131,7 @@ bool Lane::tick() {
   if (reader_.has_lost_record()) reject("a record in its ring has been overwritten");
   if (reader_.has_record() || has_peer_left() || (is_waiting_ && writer_.claimed() != heard_))
     local_.look_at(*this);
+  move_loans();
   return user_->on_tick();
 }
 
@@ -172,7 +173,7 @@ void Lane::set_closing(bool closing) {
 }
 
 void Lane::recall() {
-  move_loans();
+  revoke_loans(Error(FI_WEFT_E_PEER_CLOSED));
   if (loopback_.is_live()) loopback_.lane()->recall();
 }
 
@@ -208,7 +209,7 @@ void Lane::end(Error reason) {
   if (ending_) return;
   close_short_path();
   const bool was_ready = std::exchange(state_, State::kEnding) == State::kReady;
-  const Departure peers = was_ready ? leave() : Departure::kNone;
+  const Departure peers = was_ready ? leave(reason) : Departure::kNone;
   ending_ = peers == Departure::kClosed ? Error(FI_WEFT_E_PEER_CLOSED) : reason;
   local_.remove(*this);
   if (peers >= Departure::kClosed) local_.buffers().collect_all(buffers_);
@@ -224,10 +225,11 @@ void Lane::end(Error reason) {
 
 /// Takes what the peer has written, which it counts as arrived, and then departs. The result is the
 /// peer's own departure, as far as it is believed.
-Departure Lane::leave() {
+Departure Lane::leave(Error reason) {
   own_->departure.store(Departure::kLeaving);
   take_all_frames();
   if (!is_rejected_ && is_waiting_) hear();
+  revoke_loans(reason);
   recall_loans();
   own_->departure.store(has_said_goodbye_ ? Departure::kClosed : Departure::kGone);
   return is_rejected_ ? Departure::kNone : peer_->departure.load();

@@ -162,13 +162,15 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   bool read_peer(const Iov& local, const Iov& remote);
   bool take_loan();
   void tend_loans();
+  void settle_loans(Loan::State state, const auto& prepare);
   void move_loans();
+  void revoke_loans(Error reason);
 
   // lane.cpp
   void follow_connector();
   void make_way();
   void check_departure();
-  Departure leave();
+  Departure leave(Error reason);
 
   // What a small message touches comes first.
   Reader reader_;
@@ -191,7 +193,8 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   bool has_warned_of_mapping_ = false;
   bool may_read_peer_ = false;
   bool awaits_move_ = false;          // Of the loan at hand, which it couldn't read.
-  bool has_moved_loans_ = false;      // Since tend_loans() last ran.
+  bool has_settled_loans_ = false;    // Since tend_loans() last ran.
+  bool drops_segments_ = false;       // The peer has revoked a loan.
   bool has_loans_ = false;            // Some may be neither taken nor complete.
   std::optional<Patience> patience_;  // Once it is chosen.
   uint32_t rings_ = 0;

@@ -59,7 +59,13 @@ struct Loan {
     uint64_t buffers;  ///< A bit for each. They are filled from the lowest up.
     uint32_t length;
   } terms;
-  std::atomic<uint32_t> has_moved;
+  enum class State : uint32_t {
+    kInPlace,
+    kMoved,
+    kRevoked,  ///< The writer is leaving. This message is lost, and so is any later one in
+               ///< segments.
+  };
+  std::atomic<State> state;
 };
 static_assert(record_size(sizeof(Loan)) == kLine);
 inline constexpr uint32_t kLongestLoan = 8 * kBufferSize;

@@ -74,7 +74,6 @@ void Lane::lend(Iov& local) {
 
 void Lane::recall_loans() {
   if (own_ == nullptr) return;
-  move_loans();
   // An exchange, so that no later write to the buffers is seen before it.
   own_->recalls.exchange(++recalls_);
 }
@@ -110,7 +109,7 @@ bool Lane::lend_segment(const transport::OutgoingFrame& frame, Delivery delivery
   for (uint32_t i = 0; i < count; ++i)
     terms.buffers |= uint64_t{1} << buffers.lend(buffers_, writer_.position() + kLine);
   record->header = {wire::control(wire::Type::kSegment, wire::kWantsAck)};
-  Loan* loan = new (record->payload()) Loan{terms, 0};
+  Loan* loan = new (record->payload()) Loan{terms, Loan::State::kInPlace};
   writer_.commit(*record, kLine, extent_of(kLent, 0));
   notify();
 
@@ -133,8 +132,8 @@ void Lane::tend_loans() {
 
   has_loans_ = false;
   Fifo<Receipt> waiting;
-  // Only a move completes one from the middle, and that is rare.
-  if (!std::exchange(has_moved_loans_, false)) {
+  // Only settling completes one from the middle, and that is rare.
+  if (!std::exchange(has_settled_loans_, false)) {
     for (const Receipt* each = receipts_.front(); each != nullptr && !has_loans_; each = each->next)
       has_loans_ = each->loan != nullptr;
   } else {
@@ -148,24 +147,37 @@ void Lane::tend_loans() {
   has_loans_ ? local_.look_at(*this) : wake();
 }
 
-void Lane::move_loans() {
+/// Gives each loan that the peer has yet to pass its last state, after `prepare(Receipt&)`.
+void Lane::settle_loans(Loan::State state, const auto& prepare) {
   if (!has_loans_) return;
   for (Receipt* receipt = receipts_.front(); receipt != nullptr; receipt = receipt->next) {
     Loan* loan = std::exchange(receipt->loan, nullptr);
     // Its record and its buffers may have gone to others once the peer has passed it.
     if (loan == nullptr || has_reached(writer_.heard(), receipt->position)) continue;
-    const auto* source = reinterpret_cast<const std::byte*>(receipt->terms.address);
-    for_each_buffer(receipt->terms, [&](int buffer, uint32_t offset, uint32_t length) {
+    prepare(*receipt);
+    loan->state.exchange(state);
+  }
+  has_settled_loans_ = true;
+  notify();
+}
+
+void Lane::move_loans() {
+  settle_loans(Loan::State::kMoved, [this](const Receipt& receipt) {
+    const auto* source = reinterpret_cast<const std::byte*>(receipt.terms.address);
+    for_each_buffer(receipt.terms, [&](int buffer, uint32_t offset, uint32_t length) {
       std::memcpy(local_.buffer(buffer), source + offset, length);
     });
-    loan->has_moved.exchange(1);
-  }
-  has_moved_loans_ = true;
-  notify();
+  });
+}
+
+void Lane::revoke_loans(Error reason) {
+  settle_loans(Loan::State::kRevoked,
+               [reason](Receipt& receipt) { receipt.tracker->error = reason; });
 }
 
 /// False if the record stays where it is.
 bool Lane::take_loan() {
+  if (drops_segments_) return true;
   Loan& loan = *reinterpret_cast<Loan*>(reader_.next().payload());
   const Loan::Terms terms = wire::copy_of(loan.terms);
   const bool fits = terms.length <= kLongestLoan &&
@@ -178,11 +190,21 @@ bool Lane::take_loan() {
 
   Iov source;
   source.add({terms.address, terms.length});
-  const bool was_read = !awaits_move_ && loan.has_moved.load() == 0 && read_peer(*landing, source);
-  // Once it has moved, the writer's application may have reused what we read.
-  const bool has_moved = loan.has_moved.fetch_add(0) != 0;
-  awaits_move_ = !was_read && !has_moved;
+  const bool was_read =
+      !awaits_move_ && loan.state.load() == Loan::State::kInPlace && read_peer(*landing, source);
+  // Once that has changed, the writer's application may have reused what we read. A
+  // read-modify-write stays behind the kernel's reads.
+  Loan::State state = Loan::State::kInPlace;
+  const bool is_in_place = loan.state.compare_exchange_strong(state, state);
+  awaits_move_ = is_in_place && !was_read;
   if (awaits_move_) return false;
+  const bool has_moved = state == Loan::State::kMoved;
+  if (state > Loan::State::kRevoked) {
+    reject("the state of a loan has been overwritten");
+    return false;
+  }
+  drops_segments_ = state == Loan::State::kRevoked;
+  if (drops_segments_) return true;
   if (has_moved) {
     const Commons* commons = peer_commons();
     if (commons == nullptr) return false;

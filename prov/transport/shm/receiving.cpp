@@ -22,6 +22,7 @@ const Commons* Lane::peer_commons() {
 bool Lane::hand_up(const wire::Header& header, wire::Bytes rest) noexcept try {
   const wire::Type type = wire::type_of(header.control);
   if (type == kMarker) return pass_marker();
+  if (drops_segments_ && (type == wire::Type::kFirst || type == wire::Type::kSegment)) return true;
   if (wire::is_read_once(type)) {
     if (user_->on_split_frame(header, rest)) return true;
   } else if (type < wire::Type::kGoodbye) {
