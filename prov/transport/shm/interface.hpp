@@ -63,7 +63,7 @@ class Interface final : public transport::Guest, Immovable {
   void forget(const LocalSocket& socket) const { sockets_.remove(socket.descriptor()); }
 
  private:
-  static constexpr size_t kMostWatched = 4;
+  static constexpr size_t kMostWatched = 3;
   /// A lane is watched once it has rung this often without the worker going to sleep.
   static constexpr uint32_t kRingsOfBusyLane = 8;
 

@@ -118,7 +118,7 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
 
   /// The values of short_limit_ above zero.
   enum ShortPath : uint8_t {
-    kForRma = 1,  ///< A frame must wait for the puts before it.
+    kForRma = 1,  ///< A frame must first see to the puts or the loans before it.
     kForAll = 2,
   };
 

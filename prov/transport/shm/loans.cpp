@@ -120,6 +120,7 @@ bool Lane::lend_segment(const transport::OutgoingFrame& frame, Delivery delivery
   receipt.terms = terms;
   receipt.is_counted = delivery.level == Level::kCounted;
   if (!std::exchange(has_loans_, true)) moves_at_ = 0;
+  short_limit_ = std::min<uint32_t>(short_limit_, kForRma);
   local_.look_at(*this);
   return true;
 }
