@@ -141,10 +141,15 @@ LOCAL_TEST(a_death_while_the_pair_is_made_ends_each_operation_once) {
 /// Records of one line, of several, and with a buffer.
 static const size_t kFrameSizes[] = {8, 200, 600};
 
+/// Both ends call it. A receiver looks at the ring of a busy lane without being rung.
+static void become_busy(struct node* node) {
+  for (int round = 0; round < 5; ++round) exchange_each_protocol(node);
+}
+
 static void send_step_by_step(struct process* parent) {
   struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
   meet(parent, node);
-  exchange_each_protocol(node);
+  become_busy(node);
   const char* payloads[COUNT_OF(kFrameSizes)];
   for (size_t i = 0; i < COUNT_OF(payloads); ++i) payloads[i] = patterned(kFrameSizes[i], i);
   synchronize(parent);
@@ -161,7 +166,7 @@ static void send_step_by_step(struct process* parent) {
 static size_t kill_after_instructions(struct node* node, size_t limit) {
   struct process* child = start_child(send_step_by_step);
   meet(child, node);
-  exchange_each_protocol(node);
+  become_busy(node);
   synchronize(child);
   bool is_traced = false;
   hear(child, is_traced);
@@ -181,6 +186,7 @@ static size_t kill_after_instructions(struct node* node, size_t limit) {
       ++received;
     }
     if (steps == limit || received == COUNT_OF(receives)) break;
+    if (steps == 200000) FAIL("message %zu never came", received);
     assert_ok(ptrace(PTRACE_SINGLESTEP, child->id, NULL, NULL));
   }
   kill_child(child);
