@@ -43,8 +43,16 @@ void Writer::skip(Place place) {
   stamp(marker, start, extent_of(place, 0));
 }
 
+/// What the lines after the first begin with could be taken for a stamp on a later lap. The writer
+/// could see to that too, but would have to wait for a line that it has no other use for yet.
+void Reader::wipe(uint32_t size) const {
+  for (uint32_t offset = kLine; offset < size; offset += kLine)
+    reinterpret_cast<Record*>(record_ + offset)->stamp.store(0, std::memory_order_relaxed);
+}
+
 Result<std::optional<Reader::Frame>> Reader::open(uint32_t extent) {
   if (extent == extent_of(kWrap, 0) || (extent == extent_of(kGrow, 0) && is_small())) {
+    if (place_in(extent) == kWrap) wipe(to_end());
     jump(static_cast<Place>(place_in(extent)));
     return std::nullopt;
   }

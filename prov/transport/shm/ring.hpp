@@ -73,7 +73,7 @@ class Writer : public Cursor {
     const uint32_t start = position_;
     advance(size);
     stamp(record, start, extent);
-    written_->store(start + size, std::memory_order_release);
+written_->store(start + size, std::memory_order_release);
   }
 
   /// How far the reader says that it has come. Only hear() checks it.
@@ -83,14 +83,9 @@ class Writer : public Cursor {
   uint32_t heard() const { return heard_; }
 
  private:
-  /// For the record that the cursor has just passed, which began at `start`.
-  [[gnu::always_inline]] void stamp(Record& passed, uint32_t start, uint32_t extent) const {
-    // An old payload may look like the stamp that the reader will wait for next.
-    std::atomic<uint64_t>& following = record().stamp;
-    if (const uint32_t next = position_;
-        static_cast<uint32_t>(following.load(std::memory_order_relaxed)) == next + 1) [[unlikely]]
-      following.store(0, std::memory_order_relaxed);
-    passed.stamp.store(uint64_t{extent} << 32 | (start + 1), std::memory_order_release);
+  /// For a record that began at position `start`.
+  [[gnu::always_inline]] static void stamp(Record& record, uint32_t start, uint32_t extent) {
+    record.stamp.store(uint64_t{extent} << 32 | (start + 1), std::memory_order_release);
   }
   bool make_room(uint32_t size);
   void skip(Place place);
@@ -128,7 +123,10 @@ class Reader : public Cursor {
   }
   /// Checks the next record, whose stamp had this extent. One without a frame is passed at once.
   Result<std::optional<Frame>> open(uint32_t extent);
-  void pass(uint32_t size) { advance(size); }
+  [[gnu::always_inline]] void pass(uint32_t size) {
+    if (size != kLine) wipe(size);
+    advance(size);
+  }
   void publish() const { read_->store(position_, std::memory_order_release); }
 
   /// How far the writer says that it has come.
@@ -137,6 +135,8 @@ class Reader : public Cursor {
   bool has_lost_record() const { return !has_reached(position_, claimed()) && !has_record(); }
 
  private:
+  void wipe(uint32_t size) const;
+
   std::atomic<uint32_t>* read_ = nullptr;
   const std::atomic<uint32_t>* written_ = nullptr;
 };
