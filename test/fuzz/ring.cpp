@@ -38,8 +38,7 @@ class Pair {
         return store(step.place, step.value);
       case kStamp:
         for (int i = 0; i < count; ++i) {
-          const_cast<Record&>(reader_.next()).stamp =
-              uint64_t{step.value} << 32 | (reader_.position() + 1);
+          reader_.next().stamp = uint64_t{step.value} << 32 | (reader_.position() + 1);
           if (i + 1 < count) read();
         }
         return;

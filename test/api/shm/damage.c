@@ -147,7 +147,9 @@ struct blind_traffic {
   char* buffers[kWindow];
 };
 
-static size_t size_at(size_t slot) { return slot == 0 ? kRendezvousSize : slot * slot * slot; }
+static size_t size_at(size_t slot) {
+  return slot < 2 ? (size_t)kRendezvousSize >> slot : slot * slot * slot;
+}
 
 static size_t take_ends(struct fid_cq* cq, bool* is_busy) {
   for (struct completion completion; poll_completion(cq, &completion);) {
@@ -160,6 +162,14 @@ static size_t take_ends(struct fid_cq* cq, bool* is_busy) {
   return count;
 }
 
+/// Damage can take a message's tag away. Left unmatched, it would keep the pair's memory mapped.
+static ssize_t post_blind_receive(struct node* node, char* buffer, size_t slot) {
+  const size_t size = size_at(slot);
+  void* context = context_of(slot);
+  if (slot == kWindow - 1) return fi_recv(node->ep, buffer, size, NULL, FI_ADDR_UNSPEC, context);
+  return fi_trecv(node->ep, buffer, size, NULL, FI_ADDR_UNSPEC, 0, ~0ULL, context);
+}
+
 /// Returns how many sends have yet to end.
 static size_t advance(struct blind_traffic* traffic, bool may_send) {
   struct node* node = traffic->node;
@@ -168,10 +178,8 @@ static size_t advance(struct blind_traffic* traffic, bool may_send) {
     const size_t size = size_at(slot);
     if (!traffic->buffers[slot]) traffic->buffers[slot] = blank(size + kGuard);
     assert_blank(traffic->buffers[slot] + size, kGuard);
-    if (!traffic->is_receiving[slot]) {
-      traffic->is_receiving[slot] = fi_trecv(node->ep, traffic->buffers[slot], size, NULL,
-                                             FI_ADDR_UNSPEC, 0, ~0ULL, context_of(slot)) == 0;
-    }
+    if (!traffic->is_receiving[slot])
+      traffic->is_receiving[slot] = post_blind_receive(node, traffic->buffers[slot], slot) == 0;
     if (may_send && !traffic->is_sending[slot]) {
       traffic->is_sending[slot] =
           fi_tsend(node->ep, traffic->payload, size, NULL, node->peer, 0, context_of(slot)) == 0;

@@ -134,6 +134,21 @@ LOCAL_TEST(the_buffers_of_a_dead_peer_come_back) {
   }
 }
 
+LOCAL_TEST(a_long_eager_send_completes_without_its_receiver_and_its_buffer_may_be_reused) {
+  const size_t size = 100000;
+  const struct pair pair = open_local_pair(OPTIONS());
+  // From now on the sender knows that its memory can be read.
+  pass_message(pair.a, pair.b, kRendezvousSize);
+  pass_message(pair.a, pair.b, size);
+  pair.b->asleep = true;
+  const struct message* receive = post_receive(pair.b, FI_ADDR_UNSPEC, 1, size);
+  const struct message* send = post_send(pair.a, pair.a->peer, 1, size);
+  expect_sent(send);
+  memset(send->bytes, 1, size);
+  CLOSE(pair.a->ep);
+  expect_received(receive);
+}
+
 // The receiver reads the sender's memory without asking, and hasn't heard of the cancel.
 LOCAL_TEST(a_cancelled_rendezvous_whose_buffer_is_reused_is_not_delivered_and_spares_the_others) {
   set_short_timeout();
