@@ -44,6 +44,10 @@ class Interface final : public transport::Guest, Immovable {
   void remove(Lane& lane);
   /// Has the next poll visit the lane.
   void look_at(const Lane& lane) { due_ |= uint64_t{1} << lane.doorbell_bit(); }
+  /// For work that no peer will ring for: another thread may have gone to sleep before it arose.
+  void wake_sleepers() {
+    if (std::exchange(may_have_sleepers_, false)) host_.post_guest_mail();
+  }
   /// Whether this poll is the last before a sleep.
   bool is_arming() const { return is_arming_; }
   /// Has the next poll first take all that the device has brought. device_rounds() then changes.
@@ -84,6 +88,7 @@ class Interface final : public transport::Guest, Immovable {
   uint32_t device_rounds_ = 0;
   bool awaits_device_ = false;
   bool is_arming_ = false;
+  bool may_have_sleepers_ = false;
   Pool<Receipt> receipts_;
 
   Domain& domain_;

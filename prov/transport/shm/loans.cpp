@@ -122,6 +122,7 @@ bool Lane::lend_segment(const transport::OutgoingFrame& frame, Delivery delivery
   if (!std::exchange(has_loans_, true)) moves_at_ = 0;
   short_limit_ = std::min<uint32_t>(short_limit_, kForRma);
   local_.look_at(*this);
+  local_.wake_sleepers();
   return true;
 }
 

@@ -188,6 +188,7 @@ bool Interface::arm() noexcept {
     host_.run_woken();
   } while (due_ != 0 && ++polls < kMostPolls);
   is_arming_ = false;
+  may_have_sleepers_ = true;
   return due_ == 0;
 }
 
