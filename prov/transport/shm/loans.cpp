@@ -194,12 +194,17 @@ bool Lane::take_loan() {
   source.add({terms.address, terms.length});
   const bool was_read =
       !awaits_move_ && loan.state.load() == Loan::State::kInPlace && read_peer(*landing, source);
+  // Before the state, which the writer can't change once it has gone.
+  const bool has_writer_gone = peer_->departure.load() >= Departure::kClosed;
   // Once that has changed, the writer's application may have reused what we read. A
   // read-modify-write stays behind the kernel's reads.
   Loan::State state = Loan::State::kInPlace;
   const bool is_in_place = loan.state.compare_exchange_strong(state, state);
-  awaits_move_ = is_in_place && !was_read;
+  const bool is_unreadable = is_in_place && !was_read;
+  awaits_move_ = is_unreadable && !has_writer_gone;
   if (awaits_move_) return false;
+  // Replies may lie behind it, which the writer has counted as arrived.
+  if (is_unreadable) state = Loan::State::kRevoked;
   const bool has_moved = state == Loan::State::kMoved;
   if (state > Loan::State::kRevoked) {
     reject("the state of a loan has been overwritten");
