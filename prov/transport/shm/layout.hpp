@@ -62,8 +62,9 @@ struct Loan {
   enum class State : uint32_t {
     kInPlace,
     kMoved,
-    kRevoked,  ///< The writer is leaving. This message is lost, and so is any later one in
-               ///< segments.
+    /// The writer is leaving. This message is lost, and so is any later one in segments. Unlikely
+    /// to be rubbish, since those are dropped in silence.
+    kRevoked = 0x4E70CED5,
   };
   std::atomic<State> state;
 };

@@ -206,12 +206,12 @@ bool Lane::take_loan() {
   // Replies may lie behind it, which the writer has counted as arrived.
   if (is_unreadable) state = Loan::State::kRevoked;
   const bool has_moved = state == Loan::State::kMoved;
-  if (state > Loan::State::kRevoked) {
+  drops_segments_ = state == Loan::State::kRevoked;
+  if (drops_segments_) return true;
+  if (!is_in_place && !has_moved) {
     reject("the state of a loan has been overwritten");
     return false;
   }
-  drops_segments_ = state == Loan::State::kRevoked;
-  if (drops_segments_) return true;
   if (has_moved) {
     const Commons* commons = peer_commons();
     if (commons == nullptr) return false;
