@@ -1,11 +1,11 @@
 LOCAL_PEER_TESTS = test/api/shm/choice test/api/shm/mixed test/api/shm/rma test/api/shm/deaths \
   test/api/shm/stalls test/api/shm/sleeping test/api/shm/damage test/api/shm/confinement \
-  test/api/shm/scale
+  test/api/shm/scale test/api/shm/loans
 check_PROGRAMS += $(LOCAL_PEER_TESTS)
 TESTS += $(LOCAL_PEER_TESTS)
 GUEST_TESTS += test/api/shm/rma test/api/shm/confinement
 LONG_GUEST_TESTS += test/api/shm/mixed
-THREADED_TESTS += test/api/shm/choice test/api/shm/sleeping
+THREADED_TESTS += test/api/shm/loans test/api/shm/choice test/api/shm/sleeping
 LONG_TESTS += test/api/shm/long.sh
 EXTRA_DIST += test/api/shm/long.sh
 
@@ -29,3 +29,5 @@ test_api_shm_confinement_LDADD = $(API_SUPPORT)
 test_api_shm_scale_SOURCES = test/api/shm/scale.c $(LOCAL_PEER_SUPPORT) $(ALLOCATION_WATCH)
 test_api_shm_scale_LDADD = $(API_SUPPORT)
 test_api_shm_scale_LDFLAGS = $(TEST_LDFLAGS) -export-dynamic
+test_api_shm_loans_SOURCES = test/api/shm/loans.c $(LOCAL_PEER_SUPPORT)
+test_api_shm_loans_LDADD = $(API_SUPPORT)

@@ -47,6 +47,27 @@ LOCAL_TEST(rma_reaches_a_target_that_is_stopped) {
   assert_sessions(node, 1, 0);
 }
 
+LOCAL_TEST(the_first_rma_toward_a_stopped_peer_fails_alone_and_messages_go_on) {
+  set_variable("FI_WEFT_PEER_TIMEOUT", on_softnic() ? "1s" : "5s");
+  struct node* node = open_node(OPTIONS(.caps = EVERY_CAPABILITY));
+  struct process* child = start_child(be_a_target);
+  meet(child, node);
+  struct region region;
+  hear(child, region);
+  expect_sent(
+      post_send_with(node, node->peer, 1, kInlineSize, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+  stop_child(child);
+  char* bytes = patterned(kInlineSize, 1);
+  POST(write_with(node, bytes, kInlineSize, &region, bytes, FI_DELIVERY_COMPLETE));
+  const struct message* behind = post_send(node, node->peer, 2, kInlineSize);
+  assert_int_equal(expect_failure(node->tx_cq, bytes).prov_errno, FI_WEFT_E_PEER_TIMEOUT);
+  expect_sent(behind);
+  expect_no_event(node->eq);
+  resume_child(child);
+  write_and_read(node, &region);
+  assert_sessions(node, 1, 0);
+}
+
 LOCAL_TEST(a_send_does_not_overtake_a_write) {
   const struct pair pair =
       open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY, .order = FI_ORDER_SAW));

@@ -218,3 +218,15 @@ LOCAL_TEST(either_the_cancel_or_the_message_succeeds_with_one_copy_or_two) {
     join_child(child);
   }
 }
+
+LOCAL_TEST(a_first_send_is_not_timed_out_by_its_senders_own_computing) {
+  set_short_timeout();
+  const struct pair pair = open_pair(OPTIONS());
+  const struct message* receive = post_receive(pair.b, FI_ADDR_UNSPEC, 1, kInlineSize);
+  pair.a->asleep = true;
+  const struct message* send = post_send(pair.a, pair.a->peer, 1, kInlineSize);
+  drive_for(on_softnic() ? 1300 : 5500);
+  expect_sent(send);
+  expect_received(receive);
+  assert_sessions(pair.a, 1, 0);
+}
