@@ -129,7 +129,7 @@ LOCAL_TEST(a_death_while_the_pair_is_made_ends_each_operation_once) {
     struct process* child = start_child(call_until_death);
     meet(child, node);
     tell(child, (long){1 + (long)(next_random(&seed) % 400000)});
-    POST(fi_tsend(node->ep, bytes, kRendezvousSize, NULL, i, 1, context_of(i)));
+    POST(fi_tsend(node->ep, bytes, kRendezvousSize, NULL, node->peer, 1, context_of(i)));
     await_death(child);
   }
   assert_int_equal(expect_each_to_end_once(node->tx_cq, count), count);

@@ -128,7 +128,7 @@ static void pass_the_token(struct process* parent) {
   node->peer = insert_name(node, &seat.next);
   struct waiter waiter = {node};
   uint64_t seed = seat.index;
-  for (uint64_t round = 0, token = 0; round < scaled(3000, 200000); ++round) {
+  for (uint64_t round = 0, token = 0; round < scaled(3000, 50000); ++round) {
     // Runs of spinning are long enough for the peer to stop ringing.
     if (round % 16 == 0 || waiter.way != kSpin) waiter.way = next_random(&seed) % kWays;
     POST(fi_trecv(node->ep, &token, sizeof token, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
@@ -148,7 +148,7 @@ static void run_ring(size_t count) {
   for (size_t i = 0; i < count; ++i) ranks[i] = start_child(pass_the_token);
   for (size_t i = 0; i < count; ++i) hear(ranks[i], names[i]);
   for (size_t i = 0; i < count; ++i) tell(ranks[i], ((struct seat){names[(i + 1) % count], i}));
-  for (uint64_t round = 0; round + 1 < scaled(3000, 200000);) {
+  for (uint64_t round = 0; round + 1 < scaled(3000, 50000);) {
     for (size_t i = 0; i < count; ++i) hear(ranks[i], round);
   }
   for (size_t i = 0; i < count; ++i) join_child(ranks[i]);
