@@ -210,7 +210,8 @@ class Lane : public Hook<Runnable>, Immovable {
   virtual bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) = 0;
   /// Completes when all that was sent before it has arrived, and its puts are in the peer's memory.
   virtual bool flush(Tracker& tracker) = 0;
-  /// The last frame. The peer's lane then ends with FI_WEFT_E_PEER_CLOSED.
+  /// The last frame. The peer's lane then ends with FI_WEFT_E_PEER_CLOSED, at the latest after our
+  /// end().
   virtual bool say_goodbye() = 0;
 
   // A local lane lends the peer its user's memory, so that a long message takes one copy.

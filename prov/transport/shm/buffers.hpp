@@ -18,7 +18,7 @@ class Buffers {
     uint64_t bits = 0;
     uint32_t count = 0;
   };
-  static_assert(kBufferCount == 64);
+  static constexpr uint64_t kAll = (uint64_t{1} << kBufferCount) - 1;
 
   /// A lane may hold no more than are left, so peers that don't poll can't take them all at once.
   bool has_for(const Set& held, uint32_t count = 1) const {
@@ -54,7 +54,7 @@ class Buffers {
     to.add({bit, 1});
   }
 
-  Set free_ = {UINT64_MAX, kBufferCount};
+  Set free_ = {kAll, kBufferCount};
   std::array<uint32_t, kBufferCount> until_ = {};
   std::array<Kept, kBufferCount> kept_;  // By its lowest buffer.
 };

@@ -76,6 +76,8 @@ void Connector::enter(State state) {
 LocalSocket Connector::close() {
   enter(State::kHungUp);
   unlist<WithNews>(*this);
+  segment_ = {};
+  peer_commons_ = {};
   return hang_up();
 }
 

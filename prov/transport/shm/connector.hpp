@@ -58,7 +58,7 @@ class Connector final : public SetHook, public Hook<WithNews>, Immovable {
   void answer(Call call);
   /// Our own call takes precedence. The peer's waits unanswered, until the peer has answered ours.
   void hold(Call call) { rival_ = std::move(call.socket); }
-  /// For good. It gives the socket away.
+  /// For good. It unmaps the memory, and gives the socket away.
   LocalSocket close();
 
   const LocalSocket& socket() const { return socket_; }

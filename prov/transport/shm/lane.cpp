@@ -211,6 +211,8 @@ void Lane::end(Error reason) {
   const bool was_ready = std::exchange(state_, State::kEnding) == State::kReady;
   const Departure peers = was_ready ? leave(reason) : Departure::kNone;
   ending_ = peers == Departure::kClosed ? Error(FI_WEFT_E_PEER_CLOSED) : reason;
+  own_ = peer_ = nullptr;
+  has_loans_ = false;
   local_.remove(*this);
   if (peers >= Departure::kClosed) local_.buffers().collect_all(buffers_);
   if (buffers_.count != 0) want_tick();

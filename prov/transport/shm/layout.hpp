@@ -23,7 +23,8 @@ inline constexpr uint32_t kLargeRing = 8192;
 /// The reader rings the writer's doorbell whenever it passes a multiple of this.
 inline constexpr uint32_t kNoticeInterval = 2048;
 
-inline constexpr uint32_t kBufferCount = 64;
+/// With these and all their rings, 256 ranks stay within 1 GiB.
+inline constexpr uint32_t kBufferCount = 48;
 inline constexpr uint32_t kBufferSize = 16384;
 
 /// The start of a record in a ring. A record takes whole lines.

@@ -182,7 +182,7 @@ bool Lane::take_loan() {
   if (drops_segments_) return true;
   Loan& loan = *reinterpret_cast<Loan*>(reader_.next().payload());
   const Loan::Terms terms = wire::copy_of(loan.terms);
-  const bool fits = terms.length <= kLongestLoan &&
+  const bool fits = terms.length <= kLongestLoan && (terms.buffers & ~Buffers::kAll) == 0 &&
                     std::cmp_equal(std::popcount(terms.buffers), buffers_for(terms.length));
   const Result<Iov> landing = fits ? user_->find_landing(terms.length) : fail(FI_WEFT_E_MALFORMED);
   if (!landing) {

@@ -73,7 +73,7 @@ class Writer : public Cursor {
     const uint32_t start = position_;
     advance(size);
     stamp(record, start, extent);
-written_->store(start + size, std::memory_order_release);
+    written_->store(start + size, std::memory_order_release);
   }
 
   /// How far the reader says that it has come. Only hear() checks it.
