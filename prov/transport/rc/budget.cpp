@@ -33,7 +33,7 @@ Milliseconds Budget::Place::age() const { return static_cast<uint32_t>(now()) - 
 
 void Budget::Place::enter(Stage stage) {
   if (stage_ == Stage::kDialing && stage == Stage::kLinked)
-    budget_->usual_connect_ += (age() - budget_->usual_connect_) / 4;
+    budget_->usual_connect_ += (age() - budget_->usual_connect_) / kConnectsAveraged;
   --budget_->places_in(std::exchange(stage_, stage));
   ++budget_->places_in(stage);
   budget_->admit_waiters();
@@ -47,7 +47,7 @@ Budget::Place Budget::take_for_dialing(Connector& connector) {
 }
 
 bool Budget::is_held_up_by(const Place& dial) const {
-  return !line_.empty() && dial.age() >= 4 * usual_connect_;
+  return !line_.empty() && dial.age() >= kTimesUsualWhenStuck * usual_connect_;
 }
 
 bool Budget::admits_caller() {

@@ -61,6 +61,10 @@ class Budget : Immovable {
   uint32_t shortfall();
 
  private:
+  static constexpr Milliseconds kFirstGuess = 750;
+  static constexpr int kConnectsAveraged = 4;
+  static constexpr int kTimesUsualWhenStuck = 4;
+
   uint32_t& places_in(Place::Stage stage) { return counts_[std::to_underlying(stage)]; }
   uint32_t used() const { return counts_[0] + counts_[1] + counts_[2]; }
   uint32_t free_dials();
@@ -75,7 +79,7 @@ class Budget : Immovable {
   Milliseconds callers_until_ = 0;
   /// A moving average of the dials that succeeded. It starts high, since in a job's first seconds
   /// all of them may be slow, and none that is cut short would tell us so.
-  Milliseconds usual_connect_ = 750;
+  Milliseconds usual_connect_ = kFirstGuess;
   bool owes_caller_ = false;
   List<Connector, InLine> line_;
 };

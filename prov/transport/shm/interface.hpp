@@ -84,6 +84,7 @@ class Interface final : public transport::Guest, Immovable {
   SharedPages commons_;
   std::array<Lane*, kMostWatched + 1> watched_ = {};  // It ends with a null.
   size_t next_to_leave_ = 0;
+  int turn_ = 0;  // The bit of the doorbell that was last answered.
   uint32_t sleeps_ = 0;
   uint32_t device_rounds_ = 0;
   bool awaits_device_ = false;

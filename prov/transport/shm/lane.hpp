@@ -32,6 +32,9 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   using Level = transport::Level;
   using Patience = transport::LaneFactory::Patience;
 
+  /// Frames in one poll, so that a flood starves neither the other lanes nor the caller.
+  static constexpr int kBatch = 32;
+
   /// Either thread makes it, under the control mutex.
   Lane(LaneFactory& factory, const PeerKey& key, bool is_echo);
   ~Lane() override;
@@ -50,9 +53,9 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
   /// Takes what the peer has written, and hears what it has read.
   template <typename User>
   [[gnu::always_inline]] void poll();
-  /// The same, and whatever else is due. True if it found something of the peer's.
+  /// The same, and whatever else is due. The result is about how many frames and counts it took.
   template <typename User>
-  bool visit();
+  uint32_t visit();
 
   // ---- transport::Lane
 
@@ -122,8 +125,6 @@ class Lane final : public transport::Lane, public Hook<OfDoorbell> {
     kForAll = 2,
   };
 
-  /// Frames in one poll, so that a flood starves neither the other lanes nor the caller.
-  static constexpr int kBatch = 32;
   /// A longer payload takes a buffer if it can, and so leaves the ring small.
   static constexpr uint32_t kInlineLimit = 4 * kLine - sizeof(Record);
 

@@ -136,17 +136,18 @@ bool Lane::take_record(uint32_t extent, uint32_t& controls) {
 }
 
 template <typename User>
-bool Lane::visit() {
+uint32_t Lane::visit() {
   if (state_ == State::kConnecting) follow_connector();
-  if (state_ != State::kReady) return false;
-  const uint32_t before = reader_.position() + heard_;
+  if (state_ != State::kReady) return 0;
+  const uint32_t start = reader_.position();
+  const uint32_t heard_before = heard_;
   if (!is_rejected_) poll<User>();
-  const bool has_found = reader_.position() + heard_ != before;
+  const uint32_t found = (reader_.position() - start) / kLine + (heard_ != heard_before ? 1 : 0);
   if (has_loans_) tend_loans();
   check_departure();
   if (verdict_) [[unlikely]]
     end(verdict_);
-  return has_found && state_ == State::kReady;
+  return state_ == State::kReady ? found : 0;
 }
 
 // ---- The interface
@@ -162,17 +163,25 @@ void Interface::answer_doorbell() noexcept {
   if (awaits_device_) [[unlikely]]
     poll_device();
   const uint64_t rung = doorbell().rung.exchange(0);
-  for (uint64_t bits = rung | std::exchange(due_, 0); bits != 0; bits &= bits - 1) {
-    const int bit = std::countr_zero(bits);
-    for (auto next = lanes_[bit].begin(); next != lanes_[bit].end();) {
+  uint64_t bits = rung | std::exchange(due_, 0);
+  // A batch in all, and the bits in turn. Whatever more one poll took would only pile up unmatched,
+  // when it could hold its senders back.
+  for (uint32_t taken = 0; bits != 0 && taken < Lane::kBatch;) {
+    turn_ = (turn_ + 1 + std::countr_zero(std::rotr(bits, turn_ + 1))) %
+            static_cast<int>(kDoorbellBits);
+    const uint64_t bit = uint64_t{1} << turn_;
+    bits &= ~bit;
+    for (auto next = lanes_[turn_].begin(); next != lanes_[turn_].end();) {
       if (host_.failure()) return;  // It has ended every lane.
       Lane& lane = *next++;
+      const uint32_t found = lane.visit<User>();
+      taken += found;
       // A peer that has rung several times has also woken whoever sleeps, who will arm again.
-      if (lane.visit<User>() && (rung >> bit & 1) != 0 &&
-          lane.count_ring(sleeps_) % kRingsOfBusyLane == 0)
+      if (found != 0 && (rung & bit) != 0 && lane.count_ring(sleeps_) % kRingsOfBusyLane == 0)
         watch(lane);
     }
   }
+  due_ |= bits;
 }
 
 template <typename User>
