@@ -14,6 +14,16 @@ constexpr bool has_reached(uint32_t position, uint32_t mark) {
   return static_cast<int32_t>(position - mark) >= 0;
 }
 
+[[gnu::always_inline]] inline void prefetch_for_writing(const std::byte* line) {
+#ifdef __x86_64__
+  asm("prefetchw %0"
+      :
+      : "m"(*line));  // The builtin reads, unless the build targets newer processors.
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 /// A place in the rings of one direction.
 class Cursor {
  public:
@@ -73,6 +83,9 @@ class Writer : public Cursor {
     const uint32_t start = position_;
     advance(size);
     stamp(record, start, extent);
+    // In a stream, each record would otherwise wait for its line to come back from the reader. That
+    // may be polling the next two, which processors fetch together.
+    prefetch_for_writing(ring_ + ((start + size + 2 * kLine) & mask_));
     written_->store(start + size, std::memory_order_release);
   }
 

@@ -14,7 +14,8 @@ SIW_TESTS += test/api/faults/peers test/api/faults/keys test/api/faults/leaving 
 # The others are about the device's packets, windows, queue pairs and habits.
 SHM_TESTS += test/api/faults/peers test/api/faults/links test/api/faults/keys \
   test/api/faults/leaving test/api/faults/pressure test/api/faults/sweep test/api/faults/scale \
-  test/api/faults/exiting test/api/faults/canceling test/api/faults/stalls
+  test/api/faults/exiting test/api/faults/canceling test/api/faults/stalls \
+  test/api/faults/flow
 LONG_TESTS += test/api/faults/long.sh
 EXTRA_DIST += test/api/faults/long.sh
 
