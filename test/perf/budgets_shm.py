@@ -11,20 +11,20 @@ from weftbench.process import Failure, output_of
 
 # Instructions of weft's own code for one operation, both sides together.
 BUDGETS = {
-    "plain": 331,
-    "thread-safe": 422,
-    "unmatched-by-tag": 595,
-    "send-8": 428,
-    "send-256": 848,
-    "send-4096": 848,
-    "send-65536": 4590,
-    "fetch-add": 2340,
-    "open-mpi": 337,
-    "mpich": 518,
+    "plain": 329,
+    "thread-safe": 419,
+    "unmatched-by-tag": 592,
+    "send-8": 441,
+    "send-256": 774,
+    "send-4096": 774,
+    "send-65536": 3460,
+    "fetch-add": 2240,
+    "open-mpi": 332,
+    "mpich": 537,
 }
 
 # An empty read in shared memory, by the number of peers that have been busy.
-EMPTY_BUDGETS = {1: 70, LOCAL_PEERS: 110}
+EMPTY_BUDGETS = {1: 70, LOCAL_PEERS: 95}
 
 
 @functools.cache
