@@ -30,6 +30,7 @@ Settings load_with(const char* name, const char* value) {
   assert_true(defined);
   clean_up();  // Of the last value and its warnings.
   capture_log();
+  set_variable("FI_WEFT_SHM", nullptr);  // The driver sets it.
   set_variable(name, value);
   return Settings::load();
 }
@@ -110,6 +111,8 @@ TEST(a_switch_takes_the_usual_spellings) {
     assert_read("FI_WEFT_STATS", value, &Settings::statistics, false);
   }
   assert_ignored("FI_WEFT_STATS", "2", &Settings::statistics, "on, yes, true or 1");
+  assert_read("FI_WEFT_SHM", " Off ", &Settings::shares_memory, false);
+  assert_ignored("FI_WEFT_SHM", "2", &Settings::shares_memory, "on, yes, true or 1");
 }
 
 TEST(a_setting_that_weft_can_choose_takes_a_value_or_auto) {

@@ -208,7 +208,7 @@ Packet* Lane::make_flush(Delivery delivery) {
   Packet* packet = make_packet(Kind::kFlush, target ? 1 : 0, false, delivery);
   if (packet == nullptr) return nullptr;
   const FlushPage& page = interface().flush_page();
-  packet->rdma = {.local = page.address(),
+  packet->rdma = {.local = page.landing(link_->number),
                   .remote = target.value_or(FlushTarget()).address,
                   .local_key = page.local_key(),
                   .remote_key = target.value_or(FlushTarget()).key,
