@@ -74,6 +74,31 @@ static char* line_with(struct mapping memory, uint64_t word) {
   return memory.bytes + (found - memory.bytes) / 64 * 64;
 }
 
+// The damage only serves to end the pair just before its worker hears of the link.
+LOCAL_TEST(a_pair_that_has_ended_keeps_no_memory_and_late_news_of_its_rma_link_does_not_revive_it) {
+  const struct pair pair = open_local_pair(OPTIONS(.caps = EVERY_CAPABILITY));
+  const struct mapping memory = map_the_pair();
+  const struct region* region = expose(pair.a, kInlineSize);
+  capture_log();
+  pair.a->asleep = true;
+  const uint64_t tag = 0x1122334455667788;
+  expect_sent(post_send(pair.b, pair.b->peer, 1, kInlineSize));  // It stays unmatched.
+  expect_sent(post_send(pair.b, pair.b->peer, tag, kInlineSize));
+  char* bytes = patterned(kInlineSize, 1);
+  POST(write_with(pair.b, bytes, kInlineSize, region, bytes, FI_COMPLETION));
+  assert_int_equal(next_completion(pair.b->tx_cq).err, 0);
+  line_with(memory, tag)[8] = 14;
+
+  pair.b->asleep = true;
+  pair.a->asleep = false;
+  expect_rejection(pair.a);
+  close_node(pair.b);
+  assert_false(is_in_use(memory));
+  const struct message* send = post_send(pair.a, pair.a->peer, 2, kInlineSize);
+  assert_int_equal(expect_failure(pair.a->tx_cq, send).prov_errno, FI_WEFT_E_NO_LISTENER);
+  expect_received(post_receive(pair.a, FI_ADDR_UNSPEC, 1, kInlineSize));
+}
+
 LOCAL_TEST(each_kind_of_damage_to_a_record_is_found_and_what_came_before_is_delivered) {
   // Offsets in a record, as docs/protocol.md gives them.
   const struct {
