@@ -152,7 +152,7 @@ void EndpointContext::add(Peer& peer) {
 }
 
 void EndpointContext::on_connected(const Peer& peer) {
-  // The end of an echo is not noted either, and its news may come after that of the peer's own lane.
+  // An echo's end is not noted either, and its news may come after that of the peer's own lane.
   if (!peer.lane().is_echo()) gone_.erase(peer.source());
   has_reported_outage_ = false;
 }
