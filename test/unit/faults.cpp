@@ -3,6 +3,8 @@
 
 #include <cstdio>
 
+#include "base/log.hpp"
+
 extern "C" {
 #include "../api/support.h"
 }
@@ -108,4 +110,15 @@ TEST(every_code_in_the_public_header_has_a_sentence) {
   fclose(header);
   assert_true(codes > 80);
   assert_string_equal(weft::explain(-5, nullptr).c_str(), "not an error code of weft");
+}
+
+// As that of a long job's statistics is.
+TEST(a_line_of_many_hundred_characters_is_logged_whole) {
+  int count = 0;
+  fi_param* parameters = nullptr;
+  assert_ok(fi_getparams(&parameters, &count));  // So that libfabric has started.
+  fi_freeparams(parameters);
+  capture_log();
+  WEFT_INFO("%800s", "its end");
+  assert_int_equal(times_logged("its end"), 1);
 }
