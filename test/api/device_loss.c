@@ -113,7 +113,12 @@ static void lose_under_load(const struct fault* fault, struct process* parent) {
   } else {
     expect_event(direct.node->eq, FI_SHUTDOWN);
   }
-  const struct event event = expect_event_error(pair.a->eq);
+  struct event event = expect_event_error(pair.a->eq);
+  // A local peer that hears of the removal first hangs up, and gets an entry of its own.
+  if (is_shared_memory_run() && event.prov_errno == FI_WEFT_E_NO_LISTENER) {
+    assert_int_equal(event.error_datum, pair.a->peer);
+    event = expect_event_error(pair.a->eq);
+  }
   print_message("%s\n", fi_eq_strerror(pair.a->eq, event.prov_errno, NULL, NULL, 0));
   expect_no_event(pair.a->eq);
   expect_no_completion(engine.node->tx_cq);
