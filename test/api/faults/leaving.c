@@ -52,7 +52,9 @@ static struct node* inject_while_throttled(struct process* parent) {
   meet(parent, node);
   for (size_t i = 0; i < kThrottledCount; ++i) {
     POST(fi_tinject(node->ep, patterned(kThrottledSize, i), kThrottledSize, node->peer, i));
-    if (i == 0) expect_sent(post_send(node, node->peer, kThrottledCount, 0));
+    // In shared memory the first acknowledgement may come just before the throttle.
+    for (int trip = 0; i == 0 && trip < 2; ++trip)
+      expect_sent(post_send(node, node->peer, kThrottledCount, 0));
   }
   assert_int_equal(statistics_of(node).sent_rendezvous.messages, kThrottledCount - 1);
   synchronize(parent);
