@@ -138,12 +138,26 @@ struct fi_weft_error_data {
   uint32_t detail; /* an errno, the device's vendor code, or the CM's status */
 };
 
+/* The most ports that one endpoint uses. Rail 0 is its domain's. */
+#define FI_WEFT_MAX_RAILS 8
+
+/* The data of an FI_NOTIFY event on an engine endpoint's EQ is one of these, plus a rail's index.
+ */
+#define FI_WEFT_RAIL_DOWN 0x100
+#define FI_WEFT_RAIL_UP 0x200
+
 /* fi_getopt(&ep->fid, FI_OPT_ENDPOINT, FI_WEFT_OPT_STATISTICS, ...) on an engine endpoint. */
 #define FI_WEFT_OPT_STATISTICS (-0x776566)
 
 struct fi_weft_traffic {
   uint64_t messages;
   uint64_t bytes;
+};
+
+struct fi_weft_rail {
+  char name[72];  /* of the port, as a domain is named */
+  uint64_t speed; /* in bits a second, or 0 if unknown */
+  uint64_t bytes; /* of the work requests posted on it; a rendezvous counts at its receiver */
 };
 
 /* Later releases only append to this, and fi_getopt fills as much as the caller has room for. */
@@ -166,6 +180,9 @@ struct fi_weft_statistics {
   struct fi_weft_traffic shm_sent;
   struct fi_weft_traffic shm_one_sided;   /* atomics, and RMA that traveled as messages */
   struct fi_weft_traffic shm_single_copy; /* received straight from the sender's memory */
+  uint64_t failovers;                     /* times that a session moved to other ports, or back */
+  uint64_t rail_count;
+  struct fi_weft_rail rails[FI_WEFT_MAX_RAILS];
 };
 
 #endif

@@ -11,6 +11,7 @@
 #include <span>
 #include <string_view>
 
+#include "base/error.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
 
@@ -123,13 +124,32 @@ bool read_relaxed_ordering(string_view text, Settings& settings) {
   return is_on || spells(text, "auto");
 }
 
-bool read_interfaces(string_view text, Settings& settings) {
+std::vector<std::string> names_in(string_view text) {
+  std::vector<std::string> names;
   while (!text.empty()) {
     const size_t length = std::min(text.find_first_of(", \t"), text.size());
-    if (length != 0) settings.interfaces.emplace_back(text.substr(0, length));
+    if (length != 0) names.emplace_back(text.substr(0, length));
     text.remove_prefix(std::min(length + 1, text.size()));
   }
+  return names;
+}
+
+bool read_interfaces(string_view text, Settings& settings) {
+  settings.interfaces = names_in(text);
   return !settings.interfaces.empty();
+}
+
+bool read_rails(string_view text, Settings& settings) {
+  if (spells_any(text, {"auto", "on", "yes", "true"})) return true;
+  if (spells_any(text, {"off", "no", "false"})) {
+    settings.rails = 1;
+    return true;
+  }
+  if (std::isalpha(static_cast<unsigned char>(text.front())) == 0)
+    return read_number<&Settings::rails, kNoUnits, 1, FI_WEFT_MAX_RAILS>(text, settings);
+  if (!spells(text, "all")) settings.rail_names = names_in(text);
+  settings.rails = FI_WEFT_MAX_RAILS;
+  return true;
 }
 
 struct Definition {
@@ -143,6 +163,9 @@ struct Definition {
 constexpr Definition kDefinitions[] = {
     {"IFACE", "The network interfaces, RDMA devices or ports to offer",
      "names with commas between them, such as ib0,mlx5_1", "all", read_interfaces},
+    {"RAILS", "The ports that an endpoint stripes over and fails over to, its domain's included",
+     "a number from 1 to 8, all, or names with commas between them, such as mlx5_0,mlx5_1", "2",
+     read_rails},
     {"PEER_TIMEOUT", "How long to try to reach a peer",
      "a time from 1ms to 1000h, such as 30, 30s or 2min, or forever", "30s",
      read_time<&Settings::peer_timeout, 1>},

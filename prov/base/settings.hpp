@@ -25,6 +25,9 @@ struct Settings {
 
   /// IFACE: the interfaces or devices to offer. Empty offers all.
   std::vector<std::string> interfaces;
+  /// RAILS: how many ports carry the traffic to one peer, and which may. Empty allows any.
+  size_t rails = 2;
+  std::vector<std::string> rail_names;
   /// PEER_TIMEOUT: how long to try to reach a peer.
   Milliseconds peer_timeout = 30'000;
   /// LINGER: how long closing an endpoint may wait to deliver what it owes.

@@ -6,7 +6,7 @@
 #include "base/log.hpp"
 #include "base/pages.hpp"
 #include "memory/access.hpp"
-#include "verbs/resources.hpp"
+#include "memory/spare_keys.hpp"
 
 namespace weft::memory {
 namespace {
@@ -20,13 +20,27 @@ size_t kibibytes(size_t bytes) { return bytes / 1024 + (bytes % 1024 != 0 ? 1 : 
 struct BufferPool::Chunk {
   std::vector<Buffer> buffers;
   Pages pages;
-  verbs::Owned<ibv_mr> region;  // Last, so that the device lets go before the pages do.
+  // Last, so that the devices let go before the pages do.
+  verbs::Owned<ibv_mr> region;
+  SpareKeys spare_keys;
 };
 
 BufferPool::BufferPool(Protection domain, size_t buffer_size, bool takes_reads)
     : buffer_size_(buffer_size), domain_(domain), takes_reads_(takes_reads) {}
 
 BufferPool::~BufferPool() = default;
+
+unsigned BufferPool::access() const {
+  return (takes_reads_ ? landing_access(domain_) : unsigned{IBV_ACCESS_LOCAL_WRITE}) |
+         ordering_access(domain_.is_relaxed);
+}
+
+Result<uint32_t> BufferPool::key_on(size_t rail, ibv_pd* domain, const Buffer& buffer) {
+  Chunk& chunk = *chunks_[buffer.chunk];
+  return WEFT_TRY(
+             chunk.spare_keys.on(rail, domain, chunk.pages.bytes(), chunk.region->length, access()))
+      ->lkey;
+}
 
 Result<> BufferPool::grow(size_t count) try {
   if (count == 0) return {};
@@ -37,14 +51,13 @@ Result<> BufferPool::grow(size_t count) try {
   auto chunk = std::make_unique<Chunk>();
   chunk->pages = WEFT_TRY(Pages::map(length));
   std::byte* bytes = chunk->pages.bytes();
-  const unsigned access =
-      (takes_reads_ ? landing_access(domain_) : unsigned{IBV_ACCESS_LOCAL_WRITE}) |
-      ordering_access(domain_.is_relaxed);
-  chunk->region = WEFT_TRY(verbs::register_memory(domain_, bytes, length, access));
+  chunk->region = WEFT_TRY(verbs::register_memory(domain_, bytes, length, access()));
   chunk->buffers.resize(count);
   Chunk& added = *chunks_.emplace_back(std::move(chunk));
   for (size_t i = count; i-- > 0;) {
-    added.buffers[i] = {.bytes = bytes + i * stride, .key = added.region->lkey};
+    added.buffers[i] = {.bytes = bytes + i * stride,
+                        .key = added.region->lkey,
+                        .chunk = static_cast<uint32_t>(chunks_.size() - 1)};
     give(added.buffers[i]);
   }
   return {};

@@ -18,6 +18,7 @@ struct Buffer {
   Buffer* next;  ///< The pool's while the buffer is free.
   std::byte* bytes;
   uint32_t key;  ///< The lkey. No peer can use it, unless the pool takes reads on iWARP.
+  uint32_t chunk;
 };
 
 class BufferPool : Immovable {
@@ -45,11 +46,16 @@ class BufferPool : Immovable {
     ++available_;
   }
 
+  /// The buffer's lkey on a spare port, whose protection domain is `domain`. Logs nothing.
+  Result<uint32_t> key_on(size_t rail, ibv_pd* domain, const Buffer& buffer);
+
   size_t available() const { return available_; }
   size_t buffer_size() const { return buffer_size_; }
 
  private:
   struct Chunk;
+
+  unsigned access() const;
 
   Buffer* free_ = nullptr;
   size_t available_ = 0;

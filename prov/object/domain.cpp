@@ -4,7 +4,7 @@
 #include "object/event_queue.hpp"
 #include "object/exit_hook.hpp"
 #include "object/trigger_queue.hpp"
-#include "verbs/port.hpp"
+#include "verbs/rails.hpp"
 #include "verbs/resources.hpp"
 
 namespace weft {
@@ -28,8 +28,14 @@ Result<std::unique_ptr<Domain>> Domain::open(Fabric& fabric, const fi_info& info
   if (attributes->auth_key_size != 0) return invalid("weft has no authorization keys");
 
   auto domain = std::make_unique<Domain>(fabric, info);
-  *domain->port_ = WEFT_TRY(verbs::find_port(attributes->name));
+  const std::vector<verbs::Port> ports = WEFT_TRY(verbs::all_ports());
+  *domain->port_ = WEFT_TRY(verbs::find_port(attributes->name, ports));
   domain->protection_ = WEFT_TRY(verbs::allocate_protection_domain(domain->port_->context));
+  for (verbs::Port& port : verbs::spare_ports(fabric.settings(), *domain->port_, ports)) {
+    if (auto protection = verbs::allocate_protection_domain(port.context))
+      domain->spares_.push_back(
+          {std::make_unique<verbs::Port>(std::move(port)), *std::move(protection)});
+  }
   domain->caches_.fit_device(static_cast<size_t>(domain->port_->device.max_mr));
   domain->fid = {.fclass = FI_CLASS_DOMAIN, .context = context};
   if (attributes->data_progress == FI_PROGRESS_AUTO)

@@ -1,10 +1,12 @@
-// The domain: one port's protection domain, its memory keys, and the locks over its data paths.
+// The domain: a port and its spares, its memory keys, and the locks over its data paths.
 #pragma once
 
 #include <rdma/fi_domain.h>
 #include <unistd.h>
 
 #include <memory>
+#include <mutex>
+#include <vector>
 
 #include "base/list.hpp"
 #include "base/thread.hpp"
@@ -72,6 +74,17 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   memory::Protection protection() const {
     return {protection_.get(), settings().relaxed_ordering != Choice::kOff};
   }
+  /// Rail 0 is the domain's own port, and the others are the spares that the engine may use too.
+  size_t rail_count() const { return 1 + spares_.size(); }
+  const verbs::Port& port(size_t rail) const {
+    return rail == 0 ? *port_ : *spares_[rail - 1].port;
+  }
+  memory::Protection protection(size_t rail) const {
+    return {(rail == 0 ? protection_ : spares_[rail - 1].protection).get(),
+            protection().is_relaxed};
+  }
+  /// Workers of different groups may register one region on a spare at once.
+  std::mutex& spares_mutex() { return spares_mutex_; }
   bool needs_lock() const { return needs_lock_; }
   ControlLock& control_lock() { return control_; }
   /// For atomics that take the CPU more than one instruction. Null if data calls take no lock.
@@ -93,6 +106,11 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   pid_t process() const { return process_; }
 
  private:
+  struct Spare {
+    std::unique_ptr<verbs::Port> port;
+    verbs::Owned<ibv_pd> protection;
+  };
+
   void run_progress();
 
   bool needs_lock_ = true;
@@ -100,6 +118,8 @@ class Domain : public fid_domain, public Object, public Hook<AtExit> {
   Ref<Fabric> fabric_;
   std::unique_ptr<verbs::Port> port_;
   verbs::Owned<ibv_pd> protection_;
+  std::vector<Spare> spares_;
+  std::mutex spares_mutex_;
   OwnedInfo info_;
   Ref<EventQueue> events_;
   bool reports_registrations_ = false;

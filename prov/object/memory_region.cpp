@@ -93,6 +93,20 @@ Result<> MemoryRegion::register_with_device() {
   return {};
 }
 
+Result<uint32_t> MemoryRegion::remote_key_on(size_t rail) {
+  if (registration_ == nullptr || length_ == 0 || !domain_->regions().has_device_keys())
+    return fail(FI_WEFT_E_REMOTE_ACCESS);
+  const std::lock_guard lock(domain_->spares_mutex());
+  const auto attempt = [&] {
+    return spare_keys_.on(rail, domain_->protection(rail), start_, length_,
+                          device_access(access_, true, domain_->settings().relaxed_ordering));
+  };
+  auto region = attempt();
+  if (!region && domain_->caches().trim()) region = attempt();
+  if (!region) return memory::registration_failed(region.error(), length_);
+  return (*region)->rkey;
+}
+
 void MemoryRegion::retire() noexcept {
   domain_->regions().remove(*this);
   domain_->caches().revoke(this);

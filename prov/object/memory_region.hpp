@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "memory/spare_keys.hpp"
 #include "object/counter.hpp"
 #include "object/domain.hpp"
 #include "object/object.hpp"
@@ -33,7 +34,10 @@ class MemoryRegion : public fid_mr, public Object {
   /// The first step of fi_close, under the control lock: no peer's access passes the table now, and
   /// the caches keep nothing that the region vouched for.
   void retire() noexcept;
-  void deregister() noexcept { registration_.reset(); }
+  void deregister() noexcept {
+    registration_.reset();
+    spare_keys_.clear();
+  }
 
   static MemoryRegion& of(void* descriptor) { return *static_cast<MemoryRegion*>(descriptor); }
 
@@ -42,6 +46,9 @@ class MemoryRegion : public fid_mr, public Object {
   size_t length() const { return length_; }
   uint64_t access() const { return access_; }
   uint32_t local_key() const { return local_key_; }
+
+  /// The rkey that grants the same through a spare port. The first call registers the region there.
+  Result<uint32_t> remote_key_on(size_t rail);
 
   bool covers(const void* address, size_t length) const {
     const auto first = reinterpret_cast<uintptr_t>(address);
@@ -79,6 +86,7 @@ class MemoryRegion : public fid_mr, public Object {
   Ref<MemoryRegion> base_;
   Ref<Counter> remote_writes_;
   verbs::Owned<ibv_mr> registration_;
+  memory::SpareKeys spare_keys_;
 };
 
 }  // namespace weft

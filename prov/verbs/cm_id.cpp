@@ -166,6 +166,11 @@ void CmId::set_handler(CmHandler* handler) {
 Address CmId::local_address() const { return address_of(rdma_get_local_addr(id_)); }
 Address CmId::peer_address() const { return address_of(rdma_get_peer_addr(id_)); }
 
+bool CmId::try_bind(const Address& address) {
+  const ForkGuard guard;
+  return rdma_bind_addr(id_, raw(address)) == 0;
+}
+
 Result<> CmId::bind(const Address& address) {
   const ForkGuard guard;
   if (rdma_bind_addr(id_, raw(address)) == 0) return {};

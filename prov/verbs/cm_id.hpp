@@ -66,6 +66,8 @@ class CmId {
   Address peer_address() const;
 
   Result<> bind(const Address& address);
+  /// The same, but it logs nothing.
+  bool try_bind(const Address& address);
   Result<> listen(int backlog);
   /// `source` may be empty.
   Result<> resolve_address(const Address& source, const Address& destination);

@@ -35,13 +35,17 @@ bool has_name(const Port& port, std::string_view name) {
   return is_same_name(name, port.name);
 }
 
-bool is_admitted(const Settings& settings, const Port& port, const PortAddress& address) {
+bool is_named(std::string_view name, const Port& port, const PortAddress& address) {
   // An IPv4 address may have a label of its own, such as eth0:1.
   const std::string_view label = address.interface;
+  return has_name(port, name) || is_same_name(name, port.context->device->name) ||
+         is_same_name(name, label) || is_same_name(name, label.substr(0, label.find(':')));
+}
+
+bool is_admitted(const Settings& settings, const Port& port, const PortAddress& address) {
   return settings.interfaces.empty() ||
          std::ranges::any_of(settings.interfaces, [&](const std::string& name) {
-           return has_name(port, name) || is_same_name(name, port.context->device->name) ||
-                  is_same_name(name, label) || is_same_name(name, label.substr(0, label.find(':')));
+           return is_named(name, port, address);
          });
 }
 

@@ -17,7 +17,9 @@ namespace weft::verbs {
 /// case.
 bool has_name(const Port& port, std::string_view name);
 
-/// True if FI_WEFT_IFACE is unset, or names the port, its device, the interface or the label.
+/// True for the name of the port, its device, the interface or the label.
+bool is_named(std::string_view name, const Port& port, const PortAddress& address);
+/// True if FI_WEFT_IFACE is unset, or has such a name.
 bool is_admitted(const Settings& settings, const Port& port, const PortAddress& address);
 
 /// "192.0.2.0/24", which is the fabric's name.

@@ -14,6 +14,7 @@ class PathEvents {
   Result<> open(ibv_context* context, size_t depth);
 
   const CompletionQueue& queue() const { return queue_; }
+  int mail_descriptor() const { return signal_.descriptor(); }
   /// With one more that the path may have.
   std::array<int, 3> descriptors(int other = -1) const {
     return {queue_.descriptor(), signal_.descriptor(), other};

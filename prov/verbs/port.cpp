@@ -264,8 +264,9 @@ std::string port_name(const ibv_context* context, uint8_t number) {
                     : context->device->name;
 }
 
-Result<Port> find_port(std::string_view name) {
-  std::vector<Port> ports = WEFT_TRY(all_ports());
+Result<Port> find_port(std::string_view name) { return find_port(name, WEFT_TRY(all_ports())); }
+
+Result<Port> find_port(std::string_view name, std::vector<Port> ports) {
   // Two devices' names may differ only in letter case.
   if (const auto exact = std::ranges::find(ports, name, &Port::name); exact != ports.end())
     std::iter_swap(ports.begin(), exact);

@@ -67,5 +67,6 @@ std::string port_name(const ibv_context* context, uint8_t number);
 
 /// The usable port of that name.
 Result<Port> find_port(std::string_view name);
+Result<Port> find_port(std::string_view name, std::vector<Port> ports);
 
 }  // namespace weft::verbs

@@ -135,6 +135,18 @@ TEST(a_list_takes_commas_with_or_without_spaces) {
   assert_ignored("FI_WEFT_IFACE", ",", &Settings::interfaces, "names with commas");
 }
 
+TEST(rails_are_a_number_or_a_list) {
+  assert_read("FI_WEFT_RAILS", " 4 ", &Settings::rails, 4);
+  assert_read("FI_WEFT_RAILS", "Off", &Settings::rails, 1);
+  assert_read("FI_WEFT_RAILS", "AUTO", &Settings::rails, 2);
+  assert_read("FI_WEFT_RAILS", "All", &Settings::rails, 8);
+  assert_read("FI_WEFT_RAILS", "All", &Settings::rail_names, {});
+  assert_read("FI_WEFT_RAILS", "mlx5_0, ib1", &Settings::rail_names, {"mlx5_0", "ib1"});
+  assert_read("FI_WEFT_RAILS", "mlx5_0, ib1", &Settings::rails, 8);
+  for (const char* value : {"0", "9", "-1", "1.5", "0,1", ","})
+    assert_ignored("FI_WEFT_RAILS", value, &Settings::rails, "a number from 1 to 8");
+}
+
 TEST(the_default_that_each_help_text_states_is_the_real_one) {
   load_with("FI_WEFT_STATS", "");
   fi_param* parameters = nullptr;
