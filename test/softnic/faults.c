@@ -65,6 +65,15 @@ static void bad_settings_are_refused(void** state) {
       {"cm_drop", "PARTY:1"},
       {"port", "sideways"},
       {"port", NULL},
+      {"port.8", "down"},
+      {"port.", "down"},
+      {"port.01", "down"},
+      {"hold.1", "1"},
+      {"cut.1", "1"},
+      {"devices", "0"},
+      {"devices", "9"},
+      {"speed.0", "0"},
+      {"subnets", "many"},
   };
   for (size_t i = 0; i < sizeof bad / sizeof *bad; ++i) {
     assert_int_equal(softnic->set(bad[i][0], bad[i][1]), EINVAL);

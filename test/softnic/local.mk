@@ -2,12 +2,12 @@
 softnic_conformance = test/softnic/objects test/softnic/transfers test/softnic/errors \
   test/softnic/datagrams test/softnic/connections test/softnic/threads
 softnic_only = test/softnic/faults test/softnic/losses test/softnic/habits test/softnic/iwarp \
-  test/softnic/processes
+  test/softnic/processes test/softnic/devices
 
 check_PROGRAMS += $(softnic_conformance) $(softnic_only)
 TESTS += $(softnic_conformance) $(softnic_only) test/softnic/clients.sh
 THREADED_TESTS += test/softnic/connections test/softnic/faults test/softnic/losses \
-  test/softnic/threads
+  test/softnic/threads test/softnic/devices
 CONDA_TESTS += test/softnic/clients-conda.sh
 EXTRA_DIST += test/softnic/clients-conda.sh test/softnic/clients.sh
 GUEST_TESTS += $(softnic_conformance)
@@ -36,5 +36,7 @@ test_softnic_habits_LDADD = test/softnic/librig.la
 test_softnic_habits_LDFLAGS = $(TEST_LDFLAGS)
 test_softnic_iwarp_LDADD = test/softnic/librig.la
 test_softnic_iwarp_LDFLAGS = $(TEST_LDFLAGS)
+test_softnic_devices_LDADD = test/softnic/librig.la
+test_softnic_devices_LDFLAGS = $(TEST_LDFLAGS)
 test_softnic_processes_LDADD = test/softnic/librig.la
 test_softnic_processes_LDFLAGS = $(TEST_LDFLAGS)

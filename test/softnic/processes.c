@@ -332,6 +332,78 @@ static void an_unrelated_job_disturbs_nothing(void** state) {
   assert_false(readable(rig->context->async_fd) || readable(rig->b.events->fd));
 }
 
+static void listen_without_a_second_device(struct rig* rig) {
+  set_fault("devices", "1");
+  rig->address = parse_address("0.0.0.0");
+  start_listening(rig);
+  const in_port_t port = rdma_get_src_port(rig->listener);
+  tell(&port, sizeof port);
+  pause();
+}
+
+static void a_process_that_lacks_a_device_is_unreachable_at_its_address(void** state) {
+  struct rig* rig = *state;
+  set_fault("devices", "2");
+  const struct child child = spawn(rig, listen_without_a_second_device);
+  rig->source = rig->address;
+  rig->address = parse_address("127.77.1.1");
+  hear(child, &((struct sockaddr_in*)&rig->address)->sin_port, sizeof(in_port_t));
+  set_fault("cm_timeout", "50000");
+  find_route(rig);
+  assert_ok(rdma_connect(rig->a.id, &rig->parameters));
+  assert_int_equal(expect_event(rig->a.events, RDMA_CM_EVENT_UNREACHABLE).cm.status, -ETIMEDOUT);
+  strike(child);
+  reap(child);
+}
+
+static void call_with_only_a_second_device(struct rig* first) {
+  set_fault("devices", "2");
+  set_fault("hidden.0", "1");
+  struct rig* rig = open_rig_at("127.77.1.1");
+  rig->address = first->address;
+  call(rig);
+  post_send(&rig->a, 1, 8);
+  expect(&rig->a, 1, IBV_WC_SUCCESS);
+  pause();
+}
+
+static void processes_with_no_device_in_common_still_connect(void** state) {
+  struct rig* rig = *state;
+  const struct child child = connect_child(rig, call_with_only_a_second_device);
+  post_receive(&rig->b, 1, 0, 8);
+  expect(&rig->b, 1, IBV_WC_SUCCESS);
+  const struct sockaddr_storage second = parse_address("127.77.1.1");
+  assert_int_equal(rig->b.id->route.addr.dst_sin.sin_addr.s_addr,
+                   ((const struct sockaddr_in*)&second)->sin_addr.s_addr);
+  strike(child);
+  reap(child);
+}
+
+static void call_and_be_cut_off(struct rig* rig) {
+  call(rig);
+  post_receive(&rig->a, 1, 0, 8);
+  expect(&rig->a, 1, IBV_WC_SUCCESS);
+  set_fault("cut.0", "on");
+  raise(SIGKILL);
+}
+
+static void a_death_behind_a_cut_is_found_only_by_a_timeout(void** state) {
+  struct rig* rig = *state;
+  start_listening(rig);
+  uint8_t timeout = 13; /* Seven tries of 34 ms, which is longer than the wait for the dead. */
+  assert_ok(
+      rdma_set_option(rig->listener, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1));
+  const struct child child = connect_child(rig, call_and_be_cut_off);
+  post_send(&rig->b, 1, 8);
+  reap(child);
+  expect(&rig->b, 1, IBV_WC_SUCCESS);
+  const double start = seconds();
+  post_send(&rig->b, 2, 8);
+  expect(&rig->b, 2, IBV_WC_RETRY_EXC_ERR);
+  assert_true(seconds() - start > 0.23);
+  assert_false(readable(rig->b.events->fd));
+}
+
 static void receive_from_the_group(struct rig* rig) {
   join_group(rig, &rig->a, "239.77.0.3");
   post_receive(&rig->a, 1, 0, HEADER + 8);
@@ -544,6 +616,9 @@ int main(int argc, char** argv) {
       TEST(no_write_lands_once_its_region_or_queue_pair_is_closed),
       TEST(a_forked_child_neither_harms_its_parent_nor_hides_its_death),
       CONNECTED_TEST(an_unrelated_job_disturbs_nothing),
+      TEST(a_process_that_lacks_a_device_is_unreachable_at_its_address),
+      TEST(processes_with_no_device_in_common_still_connect),
+      TEST(a_death_behind_a_cut_is_found_only_by_a_timeout),
       TEST(a_newcomers_first_datagram_reaches_every_member),
       TEST(jobs_share_ports_unless_their_fabrics_differ),
       TEST(sending_and_polling_make_no_system_call),

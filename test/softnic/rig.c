@@ -15,13 +15,8 @@ struct sockaddr_storage parse_address(const char* text) {
   return address;
 }
 
-int open_rig(void** state) {
-  const char* address = getenv("WEFT_ADDRESS");
-  if (!address) {
-    print_error("WEFT_ADDRESS is not set: run this under weft-run\n");
-    return -1;
-  }
-  struct rig* rig = *state = malloc(sizeof *rig);
+struct rig* open_rig_at(const char* address) {
+  struct rig* rig = malloc(sizeof *rig);
   *rig = (struct rig){
       .port_space = RDMA_PS_TCP,
       .address = parse_address(address),
@@ -41,6 +36,16 @@ int open_rig(void** state) {
   assert_ok(rdma_destroy_id(probe));
   rig->pd = ibv_alloc_pd(rig->context);
   assert_non_null(rig->pd);
+  return rig;
+}
+
+int open_rig(void** state) {
+  const char* address = getenv("WEFT_ADDRESS");
+  if (!address) {
+    print_error("WEFT_ADDRESS is not set: run this under weft-run\n");
+    return -1;
+  }
+  *state = open_rig_at(address);
   return 0;
 }
 
@@ -140,7 +145,8 @@ void find_route(struct rig* rig) {
     assert_ok(
         rdma_set_option(a->id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &rig->ack_timeout, 1));
   }
-  assert_ok(rdma_resolve_addr(a->id, NULL, (struct sockaddr*)&rig->address, 5000));
+  struct sockaddr* source = rig->source.ss_family ? (struct sockaddr*)&rig->source : NULL;
+  assert_ok(rdma_resolve_addr(a->id, source, (struct sockaddr*)&rig->address, 5000));
   expect_event(a->events, RDMA_CM_EVENT_ADDR_RESOLVED);
   assert_ok(rdma_resolve_route(a->id, 5000));
   expect_event(a->events, RDMA_CM_EVENT_ROUTE_RESOLVED);

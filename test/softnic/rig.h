@@ -46,6 +46,7 @@ struct end {
 struct rig {
   enum rdma_port_space port_space;
   struct sockaddr_storage address; /* The device's; once listening, with the port. */
+  struct sockaddr_storage source;  /* Where `a` calls from; unset leaves it to rdma_cm. */
   struct rdma_conn_param parameters;
   uint8_t ack_timeout;   /* For a's queue pair; 0 leaves it to rdma_cm. */
   struct ibv_qp_cap cap; /* What each queue pair asks for. */
@@ -66,6 +67,7 @@ struct event {
   size_t size;
 };
 
+struct rig* open_rig_at(const char* address);
 int open_rig(void** state);
 int open_connected_rig(void** state);
 int close_rig(void** state);

@@ -5,8 +5,11 @@
 #include <net/if.h>
 #include <netdb.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <list>
+#include <map>
 #include <memory>
 
 #include "entry.hpp"
@@ -23,23 +26,54 @@ Address ipv4(uint32_t address) {
   return result;
 }
 
-/// The two entries that getifaddrs gains.
-struct Interface {
-  Interface() {
-    std::memset(&mask6.v6.sin6_addr, 0xff, sizeof(in6_addr));
-    constexpr unsigned kFlags = IFF_UP | IFF_RUNNING | IFF_MULTICAST;
-    first = {&second, name.data(), kFlags, &address4.any, &mask4.any};
-    second = {nullptr, name.data(), kFlags, &address6.any, &mask6.any};
+/// The entries that getifaddrs gains for some set of devices.
+class Interfaces {
+ public:
+  /// Lists are never changed or freed, as programs may still be reading them.
+  static ifaddrs* current() {
+    static auto* all = new std::map<std::pair<unsigned, bool>, Interfaces>;
+    unsigned present = 0;
+    for (const Nic nic : kAllNics) present |= is_present(nic) ? 1U << nic : 0;
+    const std::lock_guard lock(leaf());
+    auto& entries =
+        all->try_emplace({present, has_separate_subnets()}, present).first->second.entries_;
+    return entries.empty() ? nullptr : &entries.front().listed;
   }
 
-  std::array<char, IFNAMSIZ> name{"softnic0"};
-  Address address4 = device_address(AF_INET);
-  Address address6 = device_address(AF_INET6);
-  Address mask4 = ipv4(kNetmask);
-  Address mask6 = device_address(AF_INET6);
-  ifaddrs first{};
-  ifaddrs second{};
+  explicit Interfaces(unsigned present) {
+    Address mask6 = device_address(AF_INET6, 0);
+    std::memset(&mask6.v6.sin6_addr, 0xff, sizeof(in6_addr));
+    for (const Nic nic : kAllNics) {
+      if ((present & 1U << nic) == 0) continue;
+      add(nic, device_address(AF_INET, nic), ipv4(kNetmask));
+      if (nic == 0) add(nic, device_address(AF_INET6, nic), mask6);
+    }
+  }
+
+ private:
+  struct Entry {
+    std::string name;
+    Address address;
+    Address mask;
+    ifaddrs listed{};
+  };
+
+  void add(Nic nic, const Address& address, const Address& mask) {
+    constexpr unsigned kFlags = IFF_UP | IFF_RUNNING | IFF_MULTICAST;
+    Entry* last = entries_.empty() ? nullptr : &entries_.back();
+    Entry& entry = entries_.emplace_back("softnic" + std::to_string(nic), address, mask);
+    entry.listed = {nullptr, entry.name.data(), kFlags, &entry.address.any, &entry.mask.any};
+    if (last != nullptr) last->listed.ifa_next = &entry.listed;
+  }
+
+  std::list<Entry> entries_;
 };
+
+bool in_subnet_of(Nic nic, const Address& address) {
+  const in_addr_t own = device_address(AF_INET, nic).v4.sin_addr.s_addr;
+  return address.any.sa_family == AF_INET &&
+         (ntohl(address.v4.sin_addr.s_addr ^ own) & kNetmask) == 0;
+}
 
 /// From malloc, since programs build these lists themselves and pass them to rdma_freeaddrinfo.
 template <class T>
@@ -88,8 +122,8 @@ socklen_t size_of(const Address& address) {
   return address.any.sa_family == AF_INET ? sizeof address.v4 : sizeof address.v6;
 }
 
-Address device_address(sa_family_t family) {
-  if (family == AF_INET) return ipv4(kDeviceAddress);
+Address device_address(sa_family_t family, Nic nic) {
+  if (family == AF_INET) return ipv4(kDeviceAddress + (nic << (has_separate_subnets() ? 16 : 8)));
   return {.v6 = {.sin6_family = AF_INET6, .sin6_addr = in6addr_loopback}};
 }
 
@@ -104,14 +138,22 @@ bool same_host(const Address& a, const Address& b) {
   return IN6_ARE_ADDR_EQUAL(&a.v6.sin6_addr, &b.v6.sin6_addr);
 }
 
+std::optional<Nic> nic_at(const Address& address) {
+  for (const Nic nic : kAllNics) {
+    if (same_host(address, device_address(address.any.sa_family, nic))) return nic;
+  }
+  return std::nullopt;
+}
+
 Place place_of(const Address& address) {
-  if (same_host(address, device_address(address.any.sa_family))) return Place::kDevice;
+  if (nic_at(address)) return Place::kDevice;
   if (address.any.sa_family == AF_INET6) {
     return IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr) ? Place::kWildcard : Place::kElsewhere;
   }
   const uint32_t host = ntohl(address.v4.sin_addr.s_addr);
   if (host == INADDR_ANY) return Place::kWildcard;
-  const bool neighbour = (host & kNetmask) == (kDeviceAddress & kNetmask);
+  const bool neighbour =
+      std::ranges::any_of(kAllNics, [&](Nic nic) { return in_subnet_of(nic, address); });
   return host >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET && !neighbour ? Place::kLoopback
                                                                   : Place::kElsewhere;
 }
@@ -129,16 +171,16 @@ bool is_local(const Address& address) {
   return false;
 }
 
-/// Adds the device's interface at the end. The C library frees its list as one block, so it never
+/// Adds the devices' interfaces at the end. The C library frees its list as one block, so it never
 /// looks at our entries.
 SOFTNIC_EXPORT int getifaddrs(ifaddrs** list) noexcept {
   static const auto real = reinterpret_cast<int (*)(ifaddrs**)>(dlsym(RTLD_NEXT, "getifaddrs"));
-  static Interface interface;
   if (real(list) != 0) return -1;
-  if (*list == nullptr || settings.removed) return 0;
+  if (*list == nullptr) return 0;
+  try_to_load_settings();
   ifaddrs* last = *list;
   while (last->ifa_next != nullptr) last = last->ifa_next;
-  last->ifa_next = &interface.first;
+  last->ifa_next = Interfaces::current();
   return 0;
 }
 

@@ -1,5 +1,7 @@
-// The device's IP addresses: 127.77.0.1 and ::1, which no packet can leave the machine for.
+// The devices' IP addresses, in 127.0.0.0/8 and ::1, which no packet can leave the machine for.
 #pragma once
+
+#include <optional>
 
 #include "message.hpp"
 
@@ -8,7 +10,7 @@ namespace softnic {
 enum class Place {
   kWildcard,
   kLoopback,  // The machine's own, which belongs to no device but can be reached through any.
-  kDevice,
+  kDevice,    // That of a device, although this process may lack it.
   kElsewhere,
 };
 
@@ -16,7 +18,9 @@ enum class Place {
 Address to_address(const sockaddr* address);
 socklen_t size_of(const Address& address);
 Place place_of(const Address& address);
-Address device_address(sa_family_t family);
+/// Only the first device has an IPv6 address.
+Address device_address(sa_family_t family, Nic nic);
+std::optional<Nic> nic_at(const Address& address);
 bool is_multicast(const Address& address);
 bool same_host(const Address& a, const Address& b);
 /// Whether any of the machine's interfaces has this address.

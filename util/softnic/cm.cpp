@@ -54,7 +54,7 @@ void Id::retire() {
   hang_up();
   cm.listeners.erase(this);
   cm.ports.extract(counted_port_);
-  port_names_.clear();
+  release_ports();
 
   if (channel == nullptr) return;  // It was made for a request that nobody read.
   auto unread = events().events.withdraw([&](const auto& each) { return each->owner == this; });
@@ -84,7 +84,7 @@ std::unique_ptr<CmEvent> Id::new_event(rdma_cm_event_type type, int status, cons
   if (datagram()) {
     made->param.ud = {.private_data = data,
                       .private_data_len = offer.private_data_size,
-                      .ah_attr = route_to_port(),
+                      .ah_attr = route_to_port(remote_nic_),
                       .qp_num = offer.qp_number,
                       .qkey = RDMA_UDP_QKEY};
   } else if (is_iwarp()) {
@@ -135,8 +135,23 @@ void Id::reveal(const Id& listener) {
   if (listener.synchronous()) migrate(nullptr);
 }
 
-void Id::handle_removal() {
-  if (verbs == nullptr) return;
+void Id::learn_of_death() {
+  ConnectionManager& cm = device.cm();
+  if (ConnectionManager::is_cut(nic_, *peer_, remote_nic_)) {
+    // Its kernel said goodbye only once, but refuses a request whenever that gets through.
+    const Microseconds delay = std::max<Microseconds>(settings.cm_retransmit, 1);
+    if (connecting()) cm.later(*this, delay, &Id::learn_of_death);
+  } else if (settings.nics[nic_].port_down) {
+    cm.hold([&cm, number = handle] {
+      if (cm.ids.contains(number)) cm.ids.at(number)->learn_of_death();
+    });
+  } else {
+    handle_death();
+  }
+}
+
+void Id::handle_removal(Nic nic) {
+  if (verbs == nullptr || nic != nic_) return;
   device.cm().listeners.erase(this);
   hang_up();
   report(RDMA_CM_EVENT_DEVICE_REMOVAL);
@@ -148,31 +163,41 @@ void ConnectionManager::later(const Id& id, Microseconds delay, std::function<vo
   });
 }
 
-void ConnectionManager::send(const PeerRef& peer, const Message& message) {
-  if (settings.port_down) {
-    held_.emplace_back([=, this] { send(peer, message); });
+bool ConnectionManager::is_cut(Nic own, const Peer& peer, Nic remote) {
+  const Arena* theirs = peer.arena;
+  return settings.nics[own].silent() || (theirs != nullptr && theirs->nics[remote].cut);
+}
+
+void ConnectionManager::send(const PeerRef& peer, Message message) {
+  message.deadline = now() + settings.cm_timeout;
+  if (settings.nics[message.from_nic].port_down) {
+    hold([=, this] { send(peer, message); });
   } else if (message.kind == Message::Kind::kReady && loses(Loss::kReady)) {
-    retransmit(peer, message, now() + settings.cm_timeout);
+    retransmit(peer, message);
   } else {
-    transmit(peer, message, now() + settings.cm_timeout);
+    transmit(peer, message);
   }
 }
 
-void ConnectionManager::transmit(const PeerRef& peer, const Message& message,
-                                 Microseconds deadline) {
-  if (settings.port_down || loses_cm_message()) return retransmit(peer, message, deadline);
+void ConnectionManager::transmit(const PeerRef& peer, const Message& message) {
+  if (is_cut(message.from_nic, *peer, message.to_nic)) return retransmit(peer, message, true);
+  if (settings.nics[message.from_nic].port_down || loses_cm_message()) {
+    return retransmit(peer, message);
+  }
   device_.fabric().send(*peer, message);
 }
 
-/// Stands for either end's retransmission: a lost answer is repeated when its question is.
-void ConnectionManager::retransmit(const PeerRef& peer, const Message& message,
-                                   Microseconds deadline) {
+/// Stands for either end's retransmission: a lost answer is repeated when its question is. Nothing
+/// repeats the last words of an id that is destroyed or gives up, so a cut loses those for good.
+void ConnectionManager::retransmit(const PeerRef& peer, const Message& message, bool cut) {
   const Microseconds when = now() + std::max<Microseconds>(settings.cm_retransmit, 1);
-  if (when >= deadline) return;
+  if (when >= message.deadline) return;
+  if (cut && message.kind == Message::Kind::kReject && message.status == kRejectTimeout) return;
   device_.schedule(when, [=, this] {
     const auto sender = ids.find(message.source);
+    if (cut && message.kind == Message::Kind::kDisconnect && sender == ids.end()) return;
     const bool wanted = sender != ids.end() && sender->second->connecting();
-    if (wanted || message.kind != Message::Kind::kRequest) transmit(peer, message, deadline);
+    if (wanted || message.kind != Message::Kind::kRequest) transmit(peer, message);
   });
 }
 
@@ -193,21 +218,28 @@ Id* ConnectionManager::addressee(const Peer& peer, const Message& message) const
 }
 
 void ConnectionManager::receive(const PeerRef& peer, const Message& message) {
-  if (settings.port_down) {
-    held_.emplace_back([=, this] { receive(peer, message); });
-    return;
+  if (message.returned || settings.nics[message.to_nic].silent()) {
+    Message lost = message;
+    lost.returned = !message.returned;
+    return message.returned ? retransmit(peer, lost, true) : device_.fabric().send(*peer, lost);
   }
+  if (settings.nics[message.to_nic].port_down) return hold([=, this] { receive(peer, message); });
   const auto answer = [&](Message::Kind kind, int status) {
-    send(peer, {.kind = kind, .target = message.source, .status = status});
+    send(peer, {.kind = kind,
+                .target = message.source,
+                .status = status,
+                .from_nic = message.to_nic,
+                .to_nic = message.from_nic});
   };
   if (message.kind != Message::Kind::kRequest) {
     if (Id* id = addressee(*peer, message)) return id->receive(message);
     if (message.kind == Message::Kind::kDisconnect) answer(Message::Kind::kDisconnectReply, 0);
     return;
   }
+  if (!is_fitted(message.to_nic)) return;
   const auto listener =
       std::ranges::find_if(listeners, [&](Id* id) { return id->listens_for(message); });
-  if (listener == listeners.end() || settings.removed) {
+  if (listener == listeners.end() || settings.nics[message.to_nic].removed) {
     return answer(Message::Kind::kReject, kRejectNoListener);
   }
   if (peer->dead || drops_event(RDMA_CM_EVENT_CONNECT_REQUEST)) return;
@@ -215,12 +247,8 @@ void ConnectionManager::receive(const PeerRef& peer, const Message& message) {
 }
 
 void ConnectionManager::handle_death(const PeerRef& peer) {
-  if (settings.port_down) {
-    held_.emplace_back([=, this] { handle_death(peer); });
-    return;
-  }
   for (const auto& [handle, id] : ids) {
-    if (id->talks_to(*peer)) id->handle_death();
+    if (id->talks_to(*peer)) id->learn_of_death();
   }
 }
 
@@ -233,8 +261,8 @@ void ConnectionManager::retire_users_of(const rdma_event_channel* channel) {
   }
 }
 
-void ConnectionManager::handle_removal() {
-  for (const auto& [handle, id] : ids) id->handle_removal();
+void ConnectionManager::handle_removal(Nic nic) {
+  for (const auto& [handle, id] : ids) id->handle_removal(nic);
 }
 
 bool ConnectionManager::manages(uint32_t qp_number) const {

@@ -7,6 +7,7 @@
 #include <rdma/rdma_cma.h>
 
 #include <list>
+#include <map>
 
 #include "address.hpp"
 #include "device.hpp"
@@ -27,6 +28,12 @@ struct CmChannel : rdma_event_channel {
   CmChannel() : rdma_event_channel{} { fd = events.fd(); }
 
   EventQueue<std::unique_ptr<CmEvent>> events;
+};
+
+/// A port on one device, which this process holds.
+struct PortName {
+  Nic nic;
+  Fabric::Claim claim;
 };
 
 class Id : public rdma_cm_id {
@@ -86,8 +93,9 @@ class Id : public rdma_cm_id {
 
   void take_request(const PeerRef& peer, const Message& request);
   void receive(const Message& message);
-  void handle_death();
-  void handle_removal();
+  /// Has the news of its peer's death arrive, if and when the network would carry it.
+  void learn_of_death();
+  void handle_removal(Nic nic);
   /// Does what librdmacm does as it hands an event to the program.
   void on_read(CmEvent& read);
 
@@ -114,7 +122,10 @@ class Id : public rdma_cm_id {
   bool serves_both_families(const Address& address) const;
   bool take_port(const Address& address, bool exclusive);
   void attach_to_group(const ibv_gid& gid);
-  void attach_device();
+  void attach_device(Nic nic);
+  Nic choose_nic(const Address& to) const;
+  PeerRef find_listener();
+  void release_ports();
   void set_path();
   void show_path();
   bool path_reaches_port() const;
@@ -125,6 +136,7 @@ class Id : public rdma_cm_id {
   void fail_qp();
   void hang_up();
   void time_out();
+  void handle_death();
   void refused(int reason, Offer offer = {});
   void wait_out();
   void disconnected(State next, int status = 0);
@@ -143,7 +155,9 @@ class Id : public rdma_cm_id {
 
   State state_ = State::kIdle;
   std::unique_ptr<CmChannel> own_channel_;
-  std::vector<Fabric::Claim> port_names_;
+  Nic nic_ = 0;  // Once it has `verbs`.
+  Nic remote_nic_ = 0;
+  std::map<std::string, PortName> port_names_;
   in_port_t counted_port_ = 0;
   bool any_port_ = false;
   ibv_sa_path_rec path_{};
@@ -158,14 +172,18 @@ class ConnectionManager {
  public:
   explicit ConnectionManager(Device& device) : device_(device) {}
 
-  void send(const PeerRef& peer, const Message& message);
+  void send(const PeerRef& peer, Message message);
   void receive(const PeerRef& peer, const Message& message);
-  /// Passes on what waited while the port was down, as retransmission would.
+  /// Whether a cut is losing messages between these devices.
+  static bool is_cut(Nic own, const Peer& peer, Nic remote);
+  /// Runs `action` when next a port comes up.
+  void hold(std::function<void()> action) { held_.push_back(std::move(action)); }
+  /// Passes on what waited while a port was down, as retransmission would.
   void resume();
   void handle_death(const PeerRef& peer);
   /// Closing a channel ends the ids that still use it.
   void retire_users_of(const rdma_event_channel* channel);
-  void handle_removal();
+  void handle_removal(Nic nic);
   bool manages(uint32_t qp_number) const;
 
   /// Runs `action` after `delay`, if the id still exists.
@@ -174,13 +192,14 @@ class ConnectionManager {
   std::map<uint32_t, Id*> ids;
   std::set<Id*> listeners;
   std::multiset<in_port_t> ports;  // Those that this process's ids are bound to.
-  ibv_pd* default_pd = nullptr;
+  /// Ports that were closed on a silent device. While their names are held, no caller is rejected.
+  std::map<std::string, PortName> silent_ports;
   uint32_t last_handle = 0;
   uint32_t last_port = 0;
 
  private:
-  void transmit(const PeerRef& peer, const Message& message, Microseconds deadline);
-  void retransmit(const PeerRef& peer, const Message& message, Microseconds deadline);
+  void transmit(const PeerRef& peer, const Message& message);
+  void retransmit(const PeerRef& peer, const Message& message, bool cut = false);
   Id* addressee(const Peer& peer, const Message& message) const;
 
   Device& device_;
@@ -192,6 +211,8 @@ inline constexpr int kRejectTimeout = 4;
 inline constexpr int kRejectNoListener = 8;
 inline constexpr int kRejectByConsumer = 28;
 
-std::string port_name(rdma_port_space space, sa_family_t family, in_port_t port);
+std::string port_name(rdma_port_space space, sa_family_t family, Nic nic, in_port_t port);
+/// The context and protection domain that a device's ids share, as in librdmacm never closed.
+ibv_pd* shared_pd(Nic nic);
 
 }  // namespace softnic

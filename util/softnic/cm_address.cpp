@@ -28,25 +28,32 @@ ibv_gid group_gid(const Address& address, uint64_t unique) {
 
 }  // namespace
 
-std::string port_name(rdma_port_space space, sa_family_t family, in_port_t port) {
+std::string port_name(rdma_port_space space, sa_family_t family, Nic nic, in_port_t port) {
   return std::string(space == RDMA_PS_UDP ? "udp" : "tcp") + (family == AF_INET ? "4/" : "6/") +
-         std::to_string(ntohs(port));
+         std::to_string(nic) + "/" + std::to_string(ntohs(port));
 }
 
-void Id::attach_device() {
-  require_device(ENODEV);
-  pd = device.cm().default_pd;
+ibv_pd* shared_pd(Nic nic) {
+  static std::array<ibv_pd*, kMaxNics> shared{};
+  if (shared[nic] == nullptr) shared[nic] = new_pd(&(new Context(nic))->context);
+  return shared[nic];
+}
+
+void Id::attach_device(Nic nic) {
+  require_device(nic, ENODEV);
+  pd = shared_pd(nic);
   verbs = pd->context;
+  nic_ = nic;
   port_num = kPort;
-  route.addr.addr.ibaddr = {port_gid(), port_gid(), kPartitionKey};
+  route.addr.addr.ibaddr = {port_gid(nic), port_gid(remote_nic_), kPartitionKey};
 }
 
 void Id::set_path() {
-  path_ = {.dgid = port_gid(),
-           .sgid = port_gid(),
-           .dlid = htons(port_lid()),
-           .slid = htons(port_lid()),
-           .hop_limit = route_to_port().grh.hop_limit,
+  path_ = {.dgid = port_gid(remote_nic_),
+           .sgid = port_gid(nic_),
+           .dlid = htons(port_lid(remote_nic_)),
+           .slid = htons(port_lid(nic_)),
+           .hop_limit = route_to_port(remote_nic_).grh.hop_limit,
            .traffic_class = type_of_service,
            .reversible = 1,
            .numb_path = 1,
@@ -89,24 +96,40 @@ void Id::adopt_path(const ibv_path_record& record) {
 }
 
 bool Id::path_reaches_port() const {
-  return is_iwarp() || (same_gid(path_.dgid, port_gid()) && same_gid(path_.sgid, port_gid()) &&
-                        ntohs(path_.dlid) == port_lid() && path_.pkey == kPartitionKey &&
-                        path_.mtu >= IBV_MTU_256 && path_.mtu <= IBV_MTU_4096);
+  return is_iwarp() ||
+         (same_gid(path_.dgid, port_gid(remote_nic_)) && same_gid(path_.sgid, port_gid(nic_)) &&
+          ntohs(path_.dlid) == port_lid(remote_nic_) && path_.pkey == kPartitionKey &&
+          path_.mtu >= IBV_MTU_256 && path_.mtu <= IBV_MTU_4096);
 }
 
 bool Id::take_port(const Address& address, bool exclusive) {
   std::vector<sa_family_t> families;
   if (exclusive) families.push_back(address.any.sa_family);
   if (exclusive && serves_both_families(address)) families.push_back(AF_INET);
-  std::vector<Fabric::Claim> names;
-  for (const sa_family_t family : families) {
-    names.push_back(device.fabric().claim(port_name(ps, family, port_of(address))));
-    if (!names.back()) return false;
+  // An address that belongs to no device takes the port on all of them.
+  const std::optional<Nic> only = nic_at(address);
+  std::map<std::string, PortName> names;
+  for (const Nic nic : kAllNics) {
+    if (only ? nic != *only : !is_fitted(nic)) continue;
+    for (const sa_family_t family : families) {
+      const std::string name = port_name(ps, family, nic, port_of(address));
+      device.cm().silent_ports.erase(name);
+      Fabric::Claim claim = device.fabric().claim(name);
+      if (!claim) return false;
+      names.try_emplace(name, nic, std::move(claim));
+    }
   }
   port_names_ = std::move(names);
   counted_port_ = port_of(address);
   device.cm().ports.insert(counted_port_);
   return true;
+}
+
+void Id::release_ports() {
+  std::erase_if(port_names_,
+                [](const auto& entry) { return !settings.nics[entry.second.nic].silent(); });
+  device.cm().silent_ports.merge(port_names_);
+  port_names_.clear();
 }
 
 bool Id::serves_both_families(const Address& address) const {
@@ -117,7 +140,9 @@ void Id::bind(Address address, bool may_listen) {
   require(state_ == State::kIdle);
   const Place place = place_of(address);
   if (place == Place::kElsewhere) throw Failure{is_local(address) ? ENODEV : EADDRNOTAVAIL};
-  if (place == Place::kDevice) require_device(ENODEV);
+  const std::optional<Nic> nic = nic_at(address);
+  if (nic) require(is_fitted(*nic), EADDRNOTAVAIL);
+  if (nic) require_device(*nic, ENODEV);
 
   any_port_ = port_of(address) == 0;
   bool taken = !any_port_ && take_port(address, true);
@@ -130,7 +155,7 @@ void Id::bind(Address address, bool may_listen) {
   }
   require(taken, any_port_ ? EADDRNOTAVAIL : EADDRINUSE);
   source() = address;
-  if (place == Place::kDevice) attach_device();
+  if (nic) attach_device(remote_nic_ = *nic);
   state_ = State::kBound;
 }
 
@@ -147,6 +172,14 @@ bool Id::listens_for(const Message& request) const {
   return place_of(source()) == Place::kWildcard || same_host(source(), request.to);
 }
 
+/// The device that it is bound to; else that of the destination's number; else the first.
+Nic Id::choose_nic(const Address& to) const {
+  if (verbs != nullptr) return nic_;
+  if (const std::optional<Nic> same = nic_at(to); same && is_present(*same)) return *same;
+  const auto first = std::ranges::find_if(kAllNics, is_present);
+  return first != kAllNics.end() && to.any.sa_family == AF_INET ? *first : 0;
+}
+
 void Id::resolve_address(const sockaddr* from, const Address& to) {
   if (state_ == State::kIdle) {
     const bool given = from != nullptr && from->sa_family != AF_UNSPEC;
@@ -159,18 +192,23 @@ void Id::resolve_address(const sockaddr* from, const Address& to) {
   if (any_port_) port_names_.clear();
 
   const bool reachable = place_of(to) != Place::kElsewhere || (datagram() && is_multicast(to));
-  if (!reachable || settings.port_down || settings.removed) {
-    return report(RDMA_CM_EVENT_ADDR_ERROR, settings.removed ? -ENODEV : -EHOSTUNREACH);
+  const Nic nic = choose_nic(to);
+  const Nic remote = nic_at(to).value_or(nic);
+  require(has_route(nic, remote), ENETUNREACH);
+  if (!is_present(nic)) return report(RDMA_CM_EVENT_ADDR_ERROR, -ENODEV);
+  if (!reachable || settings.nics[nic].port_down) {
+    return report(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
   }
-  const auto on_device = [](const Address& address) {
+  const auto on_device = [nic](const Address& address) {
     if (place_of(address) != Place::kWildcard) return address;
-    Address own = device_address(address.any.sa_family);
+    Address own = device_address(address.any.sa_family, nic);
     port_of(own) = port_of(address);
     return own;
   };
   source() = on_device(source());
   destination() = on_device(to);
-  attach_device();
+  remote_nic_ = remote;
+  attach_device(nic);
   state_ = State::kAddressResolved;
   report(RDMA_CM_EVENT_ADDR_RESOLVED);
 }
@@ -178,7 +216,7 @@ void Id::resolve_address(const sockaddr* from, const Address& to) {
 void Id::resolve_route() {
   counters.route_lookups.add(1);
   require(state_ == State::kAddressResolved);
-  if (settings.port_down) return report(RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
+  if (settings.nics[nic_].port_down) return report(RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
   set_path();
   state_ = State::kRouteResolved;
   report(RDMA_CM_EVENT_ROUTE_RESOLVED);

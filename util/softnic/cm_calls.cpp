@@ -14,16 +14,6 @@ namespace {
 
 Id& id_of(rdma_cm_id* id) { return *static_cast<Id*>(id); }
 
-/// The context and default protection domain that all ids share, as in librdmacm never closed.
-ibv_pd* shared_pd() {
-  static std::atomic<ibv_pd*> shared = nullptr;
-  if (shared == nullptr) {
-    const std::lock_guard lock(control());
-    if (shared == nullptr) shared = new_pd(&(new Context)->context);
-  }
-  return shared;
-}
-
 void drop_event(rdma_cm_id* id) {
   if (id->event != nullptr) rdma_ack_cm_event(std::exchange(id->event, nullptr));
 }
@@ -44,7 +34,7 @@ int id_call(const char* verb, rdma_cm_id* id, const Body& body) {
   return status_call(verb, [&] {
     std::unique_lock lock(control());
     require(!id_of(id).device.inherited());
-    if (id->verbs != nullptr) require_device(ENODEV);
+    if (id->verbs != nullptr) require_device(id->verbs, ENODEV);
     if constexpr (std::is_void_v<decltype(body(id_of(id)))>) {
       body(id_of(id));
     } else if (body(id_of(id))) {
@@ -135,9 +125,15 @@ ibv_path_record usable_path(const void* list, size_t size) {
 SOFTNIC_EXPORT ibv_context** rdma_get_devices(int* count) {
   if (count != nullptr) *count = 0;
   return pointer_call(__func__, [&] {
-    require_device(ENODEV);
-    auto* list = new ibv_context*[2]{shared_pd()->context, nullptr};
-    if (count != nullptr) *count = 1;
+    const std::lock_guard lock(control());
+    std::vector<ibv_context*> contexts;
+    for (const Nic nic : kAllNics) {
+      if (is_present(nic)) contexts.push_back(shared_pd(nic)->context);
+    }
+    require(!contexts.empty(), ENODEV);
+    auto* list = new ibv_context* [contexts.size() + 1] {};
+    std::ranges::copy(contexts, list);
+    if (count != nullptr) *count = static_cast<int>(contexts.size());
     return list;
   });
 }
@@ -180,9 +176,11 @@ SOFTNIC_EXPORT int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, 
                                   rdma_port_space space) {
   return status_call(__func__, [&] {
     require(space == RDMA_PS_TCP || space == RDMA_PS_UDP, EOPNOTSUPP);
-    ibv_pd* pd = shared_pd();
     const std::lock_guard lock(control());
-    Device::get().cm().default_pd = pd;
+    // Now, so that a lack of descriptors fails this call and not the arrival of a request.
+    for (const Nic nic : kAllNics) {
+      if (is_fitted(nic)) shared_pd(nic);
+    }
     *id = new Id(channel, context, space);
   });
 }

@@ -63,8 +63,8 @@ void Id::time_out() {
 }
 
 void Id::send(Kind kind, int status) {
-  device.cm().send(peer_,
-                   {kind, remote_handle, handle, status, ps, source(), destination(), local});
+  device.cm().send(peer_, {kind, remote_handle, handle, status, ps, source(), destination(), local,
+                           nic_, remote_nic_});
 }
 
 Offer Id::make_offer(const rdma_conn_param* parameters, size_t room) const {
@@ -76,6 +76,9 @@ Offer Id::make_offer(const rdma_conn_param* parameters, size_t room) const {
                                                       .retry_count = kMaxRetries,
                                                       .rnr_retry_count = kMaxRetries};
   Offer offer{.qp_number = qp != nullptr ? qp->qp_num : given.qp_num};
+  // A queue pair of another device would never see this connection's packets.
+  const auto offered = device.qps.find(offer.qp_number);
+  require(offered == device.qps.end() || offered->second->nic() == nic_);
   offer.traffic_class = path_.traffic_class;
   offer.service_level = path_.sl;
   set_private_data(offer, given.private_data, given.private_data_len, room);
@@ -111,9 +114,9 @@ int Id::qp_attributes(ibv_qp_attr& attributes) const {
   if (datagram()) return IBV_QP_STATE | (to == IBV_QPS_RTS ? IBV_QP_SQ_PSN : 0);
   require(state_ >= State::kReplied && state_ <= State::kConnected);
   if (to == IBV_QPS_RTR) {
-    attributes.ah_attr = route_to_port();
+    attributes.ah_attr = route_to_port(remote_nic_);
     attributes.ah_attr.sl = path_.sl;
-    attributes.ah_attr.grh.dgid = port_gid();
+    attributes.ah_attr.grh.dgid = port_gid(remote_nic_);
     attributes.ah_attr.grh.traffic_class = path_.traffic_class;
     if (path_.traffic_class != 0) attributes.ah_attr.is_global = 1;
     attributes.path_mtu = IBV_MTU_4096;
@@ -153,15 +156,31 @@ void Id::fail_qp() {
   if (qp != nullptr) static_cast<Qp*>(qp)->fail();
 }
 
+/// All processes have the same addresses, so only the port tells which is meant. If nobody has it
+/// on the device that is called, its holder on another is asked, which is silent if it lacks the
+/// first.
+PeerRef Id::find_listener() {
+  const auto holder_on = [&](Nic nic) {
+    return device.fabric().find(
+        port_name(ps, destination().any.sa_family, nic, port_of(destination())));
+  };
+  PeerRef holder = holder_on(remote_nic_);
+  const int64_t known = std::max<int64_t>(settings.devices, remote_nic_ + 1);
+  for (Nic nic = 0; nic < known && holder->dead; ++nic) {
+    if (nic != remote_nic_) holder = holder_on(nic);
+  }
+  return holder;
+}
+
 void Id::connect(const rdma_conn_param* parameters) {
   require(state_ == State::kRouteResolved && path_reaches_port());
   require(!datagram() || !is_iwarp(), EOPNOTSUPP);
   local = make_offer(parameters, datagram() ? kDatagramRequestRoom : kRequestRoom);
   require(!is_iwarp() || offered_qp() != nullptr);
-  peer_ = device.fabric().find(port_name(ps, destination().any.sa_family, port_of(destination())));
+  peer_ = find_listener();
   enter(State::kConnecting);
   send(Kind::kRequest);
-  if (peer_->dead) device.cm().handle_death(peer_);
+  if (peer_->dead) learn_of_death();
 }
 
 void Id::take_request(const PeerRef& peer, const Message& request) {
@@ -175,7 +194,8 @@ void Id::take_request(const PeerRef& peer, const Message& request) {
   child->peer_ = peer;
   child->remote_handle = request.source;
   child->remote_ = request.offer;
-  child->attach_device();
+  child->remote_nic_ = request.from_nic;
+  child->attach_device(request.to_nic);
   child->set_path();
   child->path_.sl = request.offer.service_level;
   child->enter(State::kRequested);

@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include "event_queue.hpp"
+#include "settings.hpp"
 
 namespace softnic {
 
@@ -13,12 +14,18 @@ inline constexpr uint16_t kPartitionKey = 0xffff;
 inline constexpr uint64_t kGuid = 0x0277'6566'7400'0001;  // Locally administered, then "weft".
 inline constexpr uint32_t kOwnVendor = kGuid >> 40;
 
-ibv_gid port_gid();
+Nic nic_of(const ibv_context* context);
+/// Throws once the context's device has been removed.
+inline void require_device(const ibv_context* context, int error = EIO) {
+  require_device(nic_of(context), error);
+}
+
+ibv_gid port_gid(Nic nic);
 /// Ethernet has none.
-uint16_t port_lid();
+uint16_t port_lid(Nic nic);
 /// How to address the port, with a global route where RoCE needs one.
-ibv_ah_attr route_to_port();
-/// Brings the ibv_device, which programs read without a call, into line with the settings.
+ibv_ah_attr route_to_port(Nic nic);
+/// Brings each ibv_device, which programs read without a call, into line with the settings.
 void show_transport();
 
 inline bool same_gid(const ibv_gid& a, const ibv_gid& b) {
@@ -29,13 +36,13 @@ inline bool same_gid(const ibv_gid& a, const ibv_gid& b) {
 /// It holds nothing of a Device, so a forked child can go on using it. Methods take leaf().
 class Context : public verbs_context {
  public:
-  Context();
+  explicit Context(Nic nic);
   void close();
 
   static Context& of(ibv_context* context) {
     return *static_cast<Context*>(verbs_get_ctx(context));
   }
-  static void raise_everywhere(ibv_event_type type);
+  static void raise_everywhere(Nic nic, ibv_event_type type);
   /// In a forked child, with leaf() held.
   static void unshare_all();
 

@@ -106,7 +106,7 @@ Cq::Cq(ibv_context* opened, int entries, void* user_context, ibv_comp_channel* e
 }
 
 void Cq::resize(int entries) {
-  require_device();
+  require_device(context);
   require(entries >= 1 && entries <= settings.max_cqe && !device.inherited());
   const uint32_t size = std::bit_ceil(static_cast<uint32_t>(entries));
   auto fresh = std::make_unique<Heap::Block>(device.heap(), size * sizeof(Completion));
@@ -161,6 +161,7 @@ SOFTNIC_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* us
                                      ibv_comp_channel* channel, int vector) {
   return pointer_call(__func__, [&]() -> ibv_cq* {
     require(vector >= 0 && vector < context->num_comp_vectors);
+    require(channel == nullptr || channel->context->device == context->device);
     const std::lock_guard lock(control());
     require(std::ssize(Device::get().cqs) < settings.max_cq, ENOMEM);
     auto cq = std::make_unique<Cq>(context, entries, user_context, channel);
@@ -203,7 +204,7 @@ SOFTNIC_EXPORT int ibv_destroy_cq(ibv_cq* base) {
 
 SOFTNIC_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
   return pointer_call(__func__, [&]() -> ibv_comp_channel* {
-    require_device();
+    require_device(context);
     auto* channel = new Channel{{.context = context}};
     channel->fd = channel->events.fd();
     return channel;

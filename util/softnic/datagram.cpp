@@ -53,7 +53,7 @@ void meet_multicast_users() {
 
 SOFTNIC_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* route) {
   return pointer_call(__func__, [&]() -> ibv_ah* {
-    require_device();
+    require_device(pd->context);
     require(!is_iwarp(), EOPNOTSUPP);
     require(route->is_global != 0 || !is_roce());
     require(route->port_num == kPort && (route->is_global == 0 || route->grh.sgid_index == 0));
@@ -98,7 +98,7 @@ SOFTNIC_EXPORT ibv_ah* ibv_create_ah_from_wc(ibv_pd* pd, ibv_wc* wc, ibv_grh* gr
 
 SOFTNIC_EXPORT int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* group, uint16_t) {
   return errno_call(__func__, [&] {
-    require_device();
+    require_device(qp->context);
     require(qp->qp_type == IBV_QPT_UD && is_multicast(*group));
     meet_multicast_users();
     static_cast<Qp*>(qp)->attach(*group);

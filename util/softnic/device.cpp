@@ -32,7 +32,7 @@ Device* Device::running() {
 Device::Device() : cm_(std::make_unique<ConnectionManager>(*this)), parent_(latest) {
   // Yama lets only ancestors use process_vm_writev, unless the target says otherwise.
   prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
-  arena().port_down = static_cast<bool>(settings.port_down);
+  show_nics();
 
   sigset_t all;
   sigset_t previous;
@@ -87,27 +87,70 @@ void Device::on_exit() {
   if (Device* device = running()) device->arena().exited = true;
 }
 
-void Device::set_port_down(bool down) {
+void Device::set_port_down(Nic nic, bool down) {
   const std::lock_guard lock(control());
-  if (settings.port_down == down || settings.removed) return;
-  settings.port_down = down;
-  Context::raise_everywhere(down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+  NicSettings& own = settings.nics[nic];
+  if (own.port_down == down || own.removed) return;
+  own.port_down = down;
+  Device* device = running();
+  if (device != nullptr) device->show_nics();
+  Context::raise_everywhere(nic, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+  if (device != nullptr && !down) device->cm().resume();
+}
+
+void Device::set_removed(Nic nic, bool removed, bool abruptly) {
+  const std::lock_guard lock(control());
+  NicSettings& own = settings.nics[nic];
+  if (own.removed == removed) return;
+  own.removed = removed;
+  own.unplugged = removed && abruptly;
+  if (!removed) return;
+  Context::raise_everywhere(nic, IBV_EVENT_DEVICE_FATAL);
   if (Device* device = running()) {
-    device->arena().port_down = down;
-    if (!down) device->cm().resume();
+    device->show_nics();
+    for (const auto& [number, qp] : device->qps) {
+      if (qp->nic() == nic) qp->fail();
+    }
+    device->cm().handle_removal(nic);
   }
 }
 
-void Device::set_removed(bool removed) {
+void Device::refresh_nics() {
   const std::lock_guard lock(control());
-  if (settings.removed == removed) return;
-  settings.removed = removed;
-  if (!removed) return;
-  Context::raise_everywhere(IBV_EVENT_DEVICE_FATAL);
-  if (Device* device = running()) {
-    for (const auto& [number, qp] : device->qps) qp->fail();
-    device->cm().handle_removal();
+  Device* device = running();
+  if (device == nullptr) return;
+  device->show_nics();
+  device->deliver_strays();
+  std::erase_if(device->cm().silent_ports,
+                [](const auto& entry) { return !settings.nics[entry.second.nic].silent(); });
+}
+
+void Device::show_nics() {
+  for (const Nic nic : kAllNics) {
+    const NicSettings& own = settings.nics[nic];
+    SharedNic& shared = arena().nics[nic];
+    shared.port_down = static_cast<bool>(own.port_down);
+    shared.cut = own.silent();
+    shared.rate = static_cast<int64_t>(own.rate);
   }
+  arena().impaired = is_impaired();
+}
+
+void Device::add_stray(Stray stray) {
+  const std::lock_guard lock(leaf());
+  strays_.push_back(std::move(stray));
+  counters.strays_left.add(1);
+  if (!std::exchange(ticking_, true)) fabric_.interrupt();
+}
+
+void Device::deliver_strays() {
+  std::list<Stray> strays;
+  std::unique_lock<std::mutex> lock(leaf());
+  strays.swap(strays_);
+  lock.unlock();
+  strays.remove_if([&](Stray& each) { return each.arrive(*this); });
+  lock.lock();
+  strays_.splice(strays_.begin(), strays);
 }
 
 void Device::break_links() {
@@ -176,9 +219,10 @@ void Device::serve() {
       message ? handle(peer, *message) : handle_death(peer);
     }
     retry_stalled();
+    deliver_strays();
     deadline = run_timers();
     const std::lock_guard stalled_lock(leaf());
-    ticking_ = !stalled_.empty();
+    ticking_ = !stalled_.empty() || !strays_.empty();
     if (ticking_) deadline = std::min(deadline, now() + kRetryInterval);
   }
 }

@@ -1,13 +1,15 @@
-// One process's share of the device, and the thread that stands in for its firmware: that retries
-// stalled sends, runs timers, and acts on what peers report.
+// One process's share of its devices, and the thread that stands in for their firmware: that
+// retries stalled sends, runs timers, and acts on what peers report.
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <set>
 #include <vector>
 
 #include "fabric.hpp"
+#include "path.hpp"
 
 namespace softnic {
 
@@ -24,9 +26,12 @@ class Device {
   static Device* running();
 
   // Faults that act at once. They take control().
-  static void set_port_down(bool down);
-  static void set_removed(bool removed);
+  static void set_port_down(Nic nic, bool down);
+  /// If it goes `abruptly`, its peers hear nothing more from it.
+  static void set_removed(Nic nic, bool removed, bool abruptly);
   static void break_links();
+  /// Shows peers the settings of each device, and acts on any cut that has ended.
+  static void refresh_nics();
 
   /// True in a forked child, which must leave this device's objects alone.
   bool inherited() const { return inherited_; }
@@ -44,6 +49,8 @@ class Device {
   /// Lets a thread that polls in vain do the retries, sooner than the device's thread would.
   void help();
   bool any_stalled() const { return any_stalled_; }
+
+  void add_stray(Stray stray);
 
   /// Passes the events of a CQ that has fired to its channel.
   void announce(Offset cq);
@@ -74,6 +81,8 @@ class Device {
   void handle_death(const PeerRef& peer);
   Microseconds run_timers();
   void retry_stalled();
+  void show_nics();
+  void deliver_strays();
 
   Heap heap_;
   Fabric fabric_{heap_};
@@ -84,6 +93,7 @@ class Device {
 
   // Under leaf().
   std::set<uint32_t> stalled_;
+  std::list<Stray> strays_;
   bool ticking_ = false;
   Relaxed<bool> any_stalled_;
 };

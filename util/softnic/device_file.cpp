@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base.hpp"
+#include "softnic.h"
 
 // Other libraries' constructors make these calls, perhaps before a sanitizer has started.
 #define UNSANITIZED __attribute__((no_sanitize("address", "thread", "undefined")))
@@ -15,7 +16,10 @@ namespace {
 
 UNSANITIZED const char* redirect(const char* given) {
   const char* volatile path = given;  // Or the compiler trusts the headers that it is never null.
-  const bool ours = path != nullptr && std::strcmp(path, "/dev/infiniband/softnic0") == 0;
+  const char* stem = "/dev/infiniband/softnic";
+  const size_t size = std::strlen(stem);
+  const bool ours = path != nullptr && std::strncmp(path, stem, size) == 0 && path[size] >= '0' &&
+                    path[size] < '0' + SOFTNIC_MAX_DEVICES && path[size + 1] == '\0';
   return ours ? "/dev/null" : path;
 }
 

@@ -39,6 +39,7 @@ void decide_instrumentation() {
   settings.instrumented =
       !faults().calls.empty() || !faults().break_when.spent() ||
       !countdown_of(Loss::kResponse).spent() || faults().keepers != 0 || has_posting_habits() ||
+      is_impaired() ||
       (settings.count | settings.hold | settings.send_delay | settings.completion_delay |
        settings.write_delay | settings.break_rate) != 0;
 }
@@ -142,16 +143,22 @@ void read_counters(softnic_counters* out) {
           counters.rnr_waits,
           counters.queue_pairs.peak,
           counters.route_lookups,
-          counters.connecting.peak};
+          counters.connecting.peak,
+          counters.strays_left,
+          counters.strays_landed,
+          counters.strays_refused};
+  std::ranges::copy(counters.device_bytes, out->device_bytes);
 }
 
 void reset_counters() {
   for (auto* counter :
        {&counters.sends, &counters.send_doorbells, &counters.receives, &counters.recv_doorbells,
         &counters.completions, &counters.wire_bytes, &counters.registrations, &counters.faults,
-        &counters.rnr_waits, &counters.route_lookups}) {
+        &counters.rnr_waits, &counters.route_lookups, &counters.strays_left,
+        &counters.strays_landed, &counters.strays_refused}) {
     *counter = 0;
   }
+  for (auto& counter : counters.device_bytes) counter = 0;
   const std::lock_guard lock(control());
   for (Gauge* gauge : {&counters.queue_pairs, &counters.connecting}) {
     gauge->peak = static_cast<uint64_t>(gauge->current);

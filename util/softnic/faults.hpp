@@ -71,6 +71,8 @@ struct Gauge {
 struct Counters {
   Relaxed<uint64_t> sends, send_doorbells, receives, recv_doorbells, completions, wire_bytes;
   Relaxed<uint64_t> registrations, faults, registered_bytes, rnr_waits, route_lookups;
+  Relaxed<uint64_t> strays_left, strays_landed, strays_refused;
+  std::array<Relaxed<uint64_t>, kMaxNics> device_bytes;
   Gauge queue_pairs, connecting;
 };
 inline constinit Counters counters;

@@ -12,10 +12,11 @@
 #include <span>
 
 #include "lock.hpp"
+#include "softnic.h"
 
 namespace softnic {
 
-inline constexpr uint32_t kLayoutVersion = 5;  // Processes with different layouts never meet.
+inline constexpr uint32_t kLayoutVersion = 6;  // Processes with different layouts never meet.
 inline constexpr size_t kCacheLine = 64;
 
 // A queue pair's number is its process's node number, then its slot in that process.
@@ -32,6 +33,10 @@ inline constexpr uint32_t kMaxAttachments = 1024;
 inline constexpr uint32_t kMtu = 4096;
 inline constexpr uint16_t kLid = 1;
 inline constexpr uint16_t kMulticastLid = 0xc000;
+
+/// Which of a process's devices: the K of softnicK.
+using Nic = uint8_t;
+inline constexpr Nic kMaxNics = SOFTNIC_MAX_DEVICES;
 
 /// A place in an arena, which each process maps at an address of its own. Zero is nowhere.
 using Offset = uint32_t;
@@ -172,7 +177,13 @@ struct SharedQp {
   Offset receive_queue;
   Offset receive_cq;
   Relaxed<bool> awaits_first_request;  // On iWARP, the end that accepted sends nothing until then.
+  Relaxed<Nic> nic;
 };
+
+inline bool can_receive(const SharedQp& qp) {
+  const ibv_qp_state state = qp.state;
+  return state == IBV_QPS_RTS || state == IBV_QPS_RTR;
+}
 
 struct Attachment {
   ibv_gid group;
@@ -195,14 +206,28 @@ struct Transfer {
   uint32_t qp_number;
 };
 
+/// One direction of a device's link. The times are in nanoseconds.
+struct Wire {
+  std::atomic<int64_t> busy_until;
+  std::atomic<int64_t> packets_until;  // The same, but only for requests of a single packet.
+};
+
+struct SharedNic {
+  Relaxed<bool> port_down;
+  Relaxed<bool> cut;
+  Relaxed<int64_t> rate;  // In bytes a microsecond. Zero is no limit.
+  Wire out, in;
+};
+
 /// The start of a process's shared memory. Rings are allocated after it.
 struct Arena {
   /// Held by whoever acts as this process's NIC, so that nothing they use can change or go away.
   Lock lock;
   Journal journal;
 
-  alignas(kCacheLine) Relaxed<bool> port_down;
-  Relaxed<bool> exited;  // By exit(), rather than by a signal.
+  alignas(kCacheLine) Relaxed<bool> impaired;  // Requests must look at `nics`.
+  Relaxed<bool> exited;                        // By exit(), rather than by a signal.
+  alignas(kCacheLine) std::array<SharedNic, kMaxNics> nics;
   alignas(kCacheLine) std::array<Transfer, 16> transfers;
   uint32_t attachment_count;
   std::array<Attachment, kMaxAttachments> attachments;

@@ -46,7 +46,7 @@ uint32_t new_key(Device& device) {
 
 ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova, unsigned access) {
   return pointer_call("ibv_reg_mr", [&]() -> ibv_mr* {
-    require_device();
+    require_device(pd->context);
     require((access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_ZERO_BASED)) == 0, EOPNOTSUPP);
     require((access & ~kKnownAccess) == 0);
     require((access & kRemoteChange) == 0 || (access & IBV_ACCESS_LOCAL_WRITE) != 0);
@@ -86,7 +86,7 @@ Pd* new_pd(ibv_context* context) {
 
 SOFTNIC_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
   return pointer_call(__func__, [&]() -> ibv_pd* {
-    require_device();
+    require_device(context);
     const std::lock_guard lock(control());
     require(pd_count < settings.max_pd, ENOMEM);
     Pd* pd = new_pd(context);

@@ -7,6 +7,9 @@
 #include <array>
 #include <cstdint>
 
+#include "base.hpp"
+#include "layout.hpp"
+
 namespace softnic {
 
 union Address {
@@ -59,6 +62,10 @@ struct Message {
   Address from;
   Address to;
   Offer offer;
+  Nic from_nic;
+  Nic to_nic;
+  bool returned;          // A cut has lost it, so it is back with its sender to be sent again.
+  Microseconds deadline;  // When its sender gives up.
 };
 
 }  // namespace softnic

@@ -63,7 +63,7 @@ uint32_t free_number(Device& device) {
 }
 
 void check_creation(const ibv_pd& pd, const ibv_qp_init_attr& init) {
-  require_device();
+  require_device(pd.context);
   require(init.qp_type == IBV_QPT_RC || (init.qp_type == IBV_QPT_UD && !is_iwarp()), EOPNOTSUPP);
   for (ibv_cq* cq : {init.send_cq, init.recv_cq}) {
     require(cq != nullptr && cq->context == pd.context &&
@@ -98,7 +98,9 @@ Qp::Qp(ibv_pd* protection, const ibv_qp_init_attr& init)
       srq_(init.srq),
       shared_(arena_.qp(qp_num)),
       attributes_{.cap = init.cap},
-      signal_all_(init.sq_sig_all != 0) {
+      signal_all_(init.sq_sig_all != 0),
+      nic_(nic_of(context)),
+      lid_(kLid + nic_) {
   if (srq == nullptr) receives_.emplace(device_, *pd, init.cap.max_recv_wr, init.cap.max_recv_sge);
   device_.qps[qp_num] = this;
   counters.queue_pairs.set(device_.qps.size());
@@ -107,6 +109,7 @@ Qp::Qp(ibv_pd* protection, const ibv_qp_init_attr& init)
   const Visit visit(device_);
   shared_.number = qp_num;
   shared_.type = qp_type;
+  shared_.nic = nic_;
   shared_.pd = pd->handle;
   shared_.receive_queue = (receives_ ? *receives_ : srq_->ring).block.offset();
   shared_.receive_cq = receive_cq_->header.offset();
@@ -191,6 +194,7 @@ void Qp::query(ibv_qp_attr& attributes, ibv_qp_init_attr& init) {
 }
 
 void Qp::reset() {
+  leave_strays();
   place_writes(kNever);
   close_stream();
   {
@@ -218,6 +222,7 @@ void Qp::reset() {
   must_speak_first_ = false;
   stall_ = IBV_WC_SUCCESS;
   flushed_ = false;
+  left_strays_ = false;
 }
 
 void Qp::enter_error(Cause cause) {
@@ -226,6 +231,7 @@ void Qp::enter_error(Cause cause) {
   // What was acknowledged must land, but iWARP has acknowledged nothing.
   if (is_iwarp() && cause == Cause::kFault) late_writes_.discard();
   place_writes(kNever);
+  leave_strays();
   {
     Visit visit(device_);
     shared_.state = IBV_QPS_ERR;
@@ -282,7 +288,7 @@ SOFTNIC_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
 
 SOFTNIC_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mask) {
   return errno_call(__func__, [&] {
-    require_device();
+    require_device(qp->context);
     const std::lock_guard lock(control());
     require(!static_cast<Qp*>(qp)->device().inherited());
     static_cast<Qp*>(qp)->modify(*attributes, mask);
@@ -292,7 +298,7 @@ SOFTNIC_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mask) 
 SOFTNIC_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mask,
                                 ibv_qp_init_attr* init) {
   return errno_call(__func__, [&] {
-    require_device();
+    require_device(qp->context);
     const std::lock_guard lock(control());
     static_cast<Qp*>(qp)->query(*attributes, *init);
     if ((mask & IBV_QP_STATE) != 0) qp->state = attributes->qp_state;

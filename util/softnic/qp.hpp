@@ -1,5 +1,6 @@
 // A queue pair. qp.cpp has its life and its states, send.cpp its send queue, and transfer.cpp
-// what one request does at the responder. habits.cpp and iwarp.cpp have what some adapters add.
+// what one request does at the responder. habits.cpp and iwarp.cpp have what some adapters add, and
+// path.cpp what the devices at both ends do to a request on its way.
 #pragma once
 
 #include <list>
@@ -9,6 +10,7 @@
 #include "datagram.hpp"
 #include "faults.hpp"
 #include "late_writes.hpp"
+#include "path.hpp"
 #include "receive.hpp"
 
 namespace softnic {
@@ -20,7 +22,8 @@ class Visit;
 inline constexpr ibv_wc_status kNotReady = IBV_WC_RNR_RETRY_EXC_ERR;  // No receive is posted.
 inline constexpr ibv_wc_status kSilent = IBV_WC_RETRY_EXC_ERR;        // It may yet answer.
 inline constexpr ibv_wc_status kGone = IBV_WC_RESP_TIMEOUT_ERR;       // It never will.
-inline constexpr ibv_wc_status kLinking = IBV_WC_INV_EEC_STATE_ERR;   // Its arena is on its way.
+inline constexpr ibv_wc_status kLinking =
+    IBV_WC_INV_EEC_STATE_ERR;  // It awaits an arena or a wire.
 
 inline bool is_atomic(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
@@ -72,6 +75,8 @@ class Qp : public ibv_qp {
   bool attached();
 
   Device& device() const { return device_; }
+  Nic nic() const { return nic_; }
+  uint16_t lid() const { return lid_; }
   ibv_qp_state current_state() const { return shared_.state; }
   ReceiveQueue* own_receives() { return receives_ ? &receives_->queue : nullptr; }
 
@@ -93,6 +98,8 @@ class Qp : public ibv_qp {
     bool found_no_receive = false;
     bool unanswered = false;  // A read whose response never comes.
     Microseconds due = 0;     // When to carry it out; after that, when to complete it.
+    Microseconds posted = now();
+    bool paced = false;  // It has had its turn on the wires.
   };
 
   // The rest needs the send queue's lock.
@@ -117,6 +124,12 @@ class Qp : public ibv_qp {
   void complete(const ibv_send_wr& wr, uint64_t length, ibv_wc_status status);
   void flush_sends();
 
+  std::optional<Path> path() const;
+  bool is_cut() const;
+  ibv_wc_status cross_path(Deferred& request);
+  void await_acknowledgements();
+  void leave_strays();
+
   ibv_wc_status attempt(const ibv_send_wr& wr, uint64_t length);
   [[gnu::noinline]] ibv_wc_status attempt_one_sided(Visit& visit, SharedQp& responder,
                                                     const ibv_send_wr& wr,
@@ -139,6 +152,8 @@ class Qp : public ibv_qp {
   SharedQp& shared_;
   ibv_qp_attr attributes_{};
   bool signal_all_;
+  Nic nic_;
+  uint16_t lid_;
   bool flushed_ = false;  // The error state has been acted on.
 
   PeerRef peer_;  // For UD, the last one sent to.
@@ -154,6 +169,10 @@ class Qp : public ibv_qp {
   std::vector<uint64_t> unretired_;  // With blames_oldest, the ids of those in `unreported_`.
   uint32_t stream_ = 0;              // On iWARP, the handle of its id while it is connected.
   bool must_speak_first_ = false;
+  /// How an attempt ends while either process is impaired. Only the backlog looks at the path, so
+  /// a request that has just been posted is sent there.
+  ibv_wc_status crossing_ = kLinking;
+  bool left_strays_ = false;
 };
 
 /// Changes a request as the driver would misread it. Returns the errno if the driver refuses it.

@@ -92,7 +92,7 @@ void Srq::report_limit() {
 
 SOFTNIC_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* init) {
   return pointer_call(__func__, [&]() -> ibv_srq* {
-    require_device();
+    require_device(pd->context);
     require(settings.max_srq > 0, EOPNOTSUPP);
     require(init->attr.max_wr >= 1 && init->attr.max_wr <= settings.max_srq_wr);
     require(init->attr.max_sge <= settings.max_srq_sge);
@@ -108,7 +108,7 @@ SOFTNIC_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* init) {
 SOFTNIC_EXPORT int ibv_modify_srq(ibv_srq* base, ibv_srq_attr* attributes, int mask) {
   return errno_call(__func__, [&] {
     Srq& srq = *static_cast<Srq*>(base);
-    require_device();
+    require_device(srq.context);
     require((mask & ~IBV_SRQ_LIMIT) == 0, EOPNOTSUPP);
     if (mask == 0) return;
     require(attributes->srq_limit <= srq.ring.queue.depth);
@@ -120,7 +120,7 @@ SOFTNIC_EXPORT int ibv_modify_srq(ibv_srq* base, ibv_srq_attr* attributes, int m
 SOFTNIC_EXPORT int ibv_query_srq(ibv_srq* base, ibv_srq_attr* attributes) {
   return errno_call(__func__, [&] {
     Srq& srq = *static_cast<Srq*>(base);
-    require_device();
+    require_device(srq.context);
     const Visit visit(srq.device);
     *attributes = {srq.ring.queue.depth, srq.ring.queue.max_sge, srq.ring.queue.limit};
   });

@@ -160,6 +160,7 @@ void Qp::defer(const ibv_send_wr& wr, uint64_t length, ibv_wc_status status) {
   if (settings.instrumented) {
     count(counters.sends);
     count(counters.wire_bytes, length);
+    count(counters.device_bytes[nic_], length);
     if (qp_type == IBV_QPT_RC && current_state() == IBV_QPS_RTS) {
       request.fault = next_break();
       request.unanswered = wr.opcode == IBV_WR_RDMA_READ && loses(Loss::kResponse);
@@ -182,6 +183,7 @@ void Qp::run_backlog() {
     if (request.fault != Break::kBefore) {
       status = carry_out(request);
       if (is_stall(status) && keeps_trying(status)) break;
+      if (status == kSilent) leave_strays();
       if (status == kGone || request.fault == Break::kAfter) status = IBV_WC_RETRY_EXC_ERR;
     }
     stall_ = IBV_WC_SUCCESS;
@@ -195,11 +197,11 @@ void Qp::run_backlog() {
     }
   }
   if (response_deadline_ != kNever && !flushed_ && now() >= response_deadline_) give_up(kSilent);
+  if (!landed_.empty() && current_state() == IBV_QPS_RTS) await_acknowledgements();
   if (current_state() == IBV_QPS_ERR) {
     enter_error();
     return flush_sends();
   }
-  if (!landed_.empty()) complete_landed(now());
   if (!late_writes_.empty()) place_writes(now());
   if (!backlog_.empty() || !landed_.empty() || !late_writes_.empty()) device_.retry_later(qp_num);
 }
@@ -216,12 +218,28 @@ ibv_wc_status Qp::carry_out(Deferred& request) {
     response_deadline_ = std::min(response_deadline_, now() + kLongestWaitForTheGone);
     return IBV_WC_SUCCESS;
   }
-  const ibv_wc_status status = is_iwarp() ? attempt_on_stream(request.wr, request.length)
-                                          : attempt(request.wr, request.length);
+  crossing_ = cross_path(request);
+  if (qp_type == IBV_QPT_UD && crossing_ != IBV_WC_SUCCESS) {
+    return crossing_ == kSilent ? IBV_WC_SUCCESS : crossing_;
+  }
+  ibv_wc_status status = is_iwarp() ? attempt_on_stream(request.wr, request.length)
+                                    : attempt(request.wr, request.length);
+  crossing_ = kLinking;
+  if (status == kGone && is_cut()) status = kSilent;
   if (status == kNotReady && !std::exchange(request.found_no_receive, true)) {
     counters.rnr_waits.add(1);
   }
   return status;
+}
+
+/// Completes the requests whose acknowledgements are due, unless a cut is losing those.
+void Qp::await_acknowledgements() {
+  if (is_iwarp() || !is_cut()) {
+    if (backlog_.empty()) stall_ = IBV_WC_SUCCESS;
+    complete_landed(now());
+  } else if (!keeps_trying(kSilent)) {
+    give_up(kSilent);
+  }
 }
 
 void Qp::place_writes(Microseconds time) {

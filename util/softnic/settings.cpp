@@ -34,6 +34,7 @@ struct NumberSetting {
   int64_t initial;
   int64_t maximum = initial;  // Most limits can only shrink.
   string_view words{};        // If it has these, the value is the place of one among them.
+  int64_t minimum = 0;
 };
 
 constexpr auto kNumbers = std::to_array<NumberSetting>({
@@ -81,6 +82,24 @@ constexpr auto kNumbers = std::to_array<NumberSetting>({
     {"blames_oldest", settings.blames_oldest, 0, 1},
     {"loses_srq_receive", settings.loses_srq_receive, 0, 1},
     {"rejects_by_reset", settings.rejects_by_reset, 0, 1},
+    {.name = "devices", .value = settings.devices, .initial = 1, .maximum = kMaxNics, .minimum = 1},
+    {.name = "subnets", .value = settings.subnets, .initial = 0, .words = "shared, separate"},
+    {"stray_writes", settings.stray_writes, 0, kHour},
+});
+
+/// These have a value for each device. NAME sets them all, and NAME.K only one.
+struct NicSetting {
+  string_view name;
+  string_view initial;
+};
+
+constexpr auto kNicSettings = std::to_array<NicSetting>({
+    {"speed", "100"},
+    {"rate", "0"},
+    {"hidden", "0"},
+    {"removed", "0"},
+    {"port", "up"},
+    {"cut", "off"},
 });
 
 constexpr auto kCmEvents = std::to_array<string_view>(
@@ -216,7 +235,7 @@ Row parse_profile(string_view name) {
 }
 
 int64_t parse_value(const NumberSetting& number, string_view text) {
-  return number.words.empty() ? parse_number(text, 0, number.maximum)
+  return number.words.empty() ? parse_number(text, number.minimum, number.maximum)
                               : parse_word(text, number.words);
 }
 
@@ -234,6 +253,41 @@ void set_profile(string_view name) {
   for (const NumberSetting& number : kNumbers) {
     if (affected.contains(number.name)) number.value = default_of(number, profile);
   }
+}
+
+bool is_nic_setting(string_view name) {
+  return std::ranges::count(kNicSettings, take(name, '.'), &NicSetting::name) != 0;
+}
+
+void change_nic(string_view name, Nic nic, string_view value, bool alone) {
+  constexpr int64_t kFastest = 1200;  // Gbit/s: twelve lanes of NDR.
+  NicSettings& own = settings.nics[nic];
+  if (name == "speed") {
+    own.speed = parse_number(value, 1, kFastest);
+  } else if (name == "rate") {
+    own.rate = parse_number(value, 0, INT32_MAX);
+  } else if (name == "hidden") {
+    own.hidden = parse_number(value, 0, 1) != 0;
+  } else if (name == "removed") {
+    Device::set_removed(nic, parse_number(value, 0, 1) != 0, alone);
+  } else if (name == "port") {
+    expect(value == "up" || value == "down", "up or down");
+    Device::set_port_down(nic, value == "down");
+  } else {
+    expect(value == "on" || value == "off", "on or off");
+    own.cut = value == "on";
+  }
+}
+
+void change_nics(string_view name, string_view value) {
+  const bool numbered = name.contains('.');
+  const string_view stem = take(name, '.');
+  if (numbered) {
+    expect(name.size() == 1 && name[0] >= '0' && name[0] < '0' + kMaxNics,
+           "a device's number, from 0 to " + std::to_string(kMaxNics - 1) + ", after the name");
+    return change_nic(stem, name[0] - '0', value, true);
+  }
+  for (const Nic nic : kAllNics) change_nic(stem, nic, value, false);
 }
 
 void change(string_view name, string_view value) {
@@ -255,15 +309,13 @@ void change(string_view name, string_view value) {
     set_break(value);
   } else if (name == "cm_drop") {
     set_cm_drop(value);
-  } else if (name == "port") {
-    expect(value == "up" || value == "down", "up or down");
-    Device::set_port_down(value == "down");
-  } else if (name == "removed") {
-    Device::set_removed(parse_number(value, 0, 1) != 0);
+  } else if (is_nic_setting(name)) {
+    change_nics(name, value);
   } else {
     throw BadSetting{"no such setting; see weft-softnic(7)"};
   }
   refresh_instrumentation();
+  Device::refresh_nics();
   show_transport();
 }
 
@@ -285,15 +337,24 @@ struct Variable {
   string_view value;
 };
 
+/// The shell allows no dot in a variable's name, so RATE_1 stands for rate.1.
+std::string name_of_variable(string_view label) {
+  std::string name = lowercase(label.substr(kPrefix.size()));
+  const size_t last = name.rfind('_');
+  if (last != std::string::npos && is_nic_setting(name.substr(0, last))) name[last] = '.';
+  return name;
+}
+
 std::vector<Variable> read_environment() {
   std::vector<Variable> variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     string_view value = *entry;
     if (!value.starts_with(kPrefix)) continue;
     const string_view label = take(value, '=');
-    if (!value.empty())
-      variables.emplace_back(label, lowercase(label.substr(kPrefix.size())), value);
+    if (!value.empty()) variables.emplace_back(label, name_of_variable(label), value);
   }
+  // What is set for one device overrides what is set for all.
+  std::ranges::stable_partition(variables, [](auto& each) { return !each.name.contains('.'); });
   return variables;
 }
 
@@ -314,9 +375,16 @@ bool apply_defaults_and_environment() {
   }
   for (const char* name : {"fail", "break", "cm_drop", "lose_response", "lose_ready"})
     change(name, "");
+  for (const auto& [name, initial] : kNicSettings) {
+    if (std::ranges::count(variables, name, &Variable::name) != 0) continue;
+    for (const Nic nic : kAllNics) {
+      const std::string numbered = std::string(name) + "." + std::to_string(nic);
+      if (std::ranges::count(variables, numbered, &Variable::name) == 0) {
+        change_nic(name, nic, initial, true);
+      }
+    }
+  }
   change("seed", "1");
-  change("removed", "0");
-  change("port", "up");
   for (const Variable& each : variables) {
     if (each.name == "fabric" || each.name == "profile") continue;
     good &= try_setting(each.label, each.value, [&] { change(each.name, each.value); });
@@ -354,6 +422,8 @@ int is_mid_request(pid_t process) {
 }  // namespace
 
 void load_settings() { require(settings_are_good()); }
+
+void try_to_load_settings() { settings_are_good(); }
 
 std::string fabric_name() {
   const char* name = std::getenv("WEFT_SOFTNIC_FABRIC");

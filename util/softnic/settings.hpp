@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <ranges>
 #include <string>
 
 #include "base.hpp"
@@ -14,6 +15,16 @@ using Number = Relaxed<int64_t>;
 // Settings that are words. settings.cpp lists the words in the same order.
 enum class Transport { kInfiniband, kRoce, kIwarp };
 enum class LastWqe { kAlways, kClean, kNone };
+enum class Subnets { kShared, kSeparate };
+
+/// What each device has of its own.
+struct NicSettings {
+  Number speed, rate;
+  Relaxed<bool> hidden, port_down, cut, removed;
+  Relaxed<bool> unplugged;  // Removed without a word to its peers.
+
+  bool silent() const { return cut || unplugged; }
+};
 
 /// Plain values; settings.cpp has their defaults and ranges.
 struct Settings {
@@ -30,7 +41,8 @@ struct Settings {
   Number vendor_id, transport, atomics, resize_cq, last_wqe_event;
   Number lowers_inline, reads_first_sge, ignores_rnr_timer, blames_oldest, loses_srq_receive;
   Number rejects_by_reset;
-  Relaxed<bool> port_down, removed;
+  Number devices, subnets, stray_writes;
+  std::array<NicSettings, kMaxNics> nics;
 };
 inline constinit Settings settings;
 
@@ -43,6 +55,23 @@ inline bool is_iwarp() { return chosen<Transport>(settings.transport) == Transpo
 inline bool is_roce() { return chosen<Transport>(settings.transport) == Transport::kRoce; }
 inline bool is_ethernet() { return is_iwarp() || is_roce(); }
 inline bool has_atomics() { return settings.atomics != 0 && !is_iwarp(); }
+
+inline constexpr auto kAllNics = std::views::iota(Nic{0}, kMaxNics);
+
+/// Whether this process has the device, or had it until it was removed.
+inline bool is_fitted(Nic nic) { return nic < settings.devices && !settings.nics[nic].hidden; }
+inline bool is_present(Nic nic) { return is_fitted(nic) && !settings.nics[nic].removed; }
+inline bool has_separate_subnets() {
+  return chosen<Subnets>(settings.subnets) == Subnets::kSeparate;
+}
+inline bool has_route(Nic from, Nic to) { return from == to || !has_separate_subnets(); }
+
+/// Whether anything may stop or slow a request on its way through one of this process's devices.
+inline bool is_impaired() {
+  return has_separate_subnets() || std::ranges::any_of(settings.nics, [](const NicSettings& nic) {
+           return nic.port_down || nic.silent() || nic.rate != 0;
+         });
+}
 
 inline int64_t receive_sge_limit() {
   return std::min<int64_t>(settings.max_sge, settings.max_recv_sge);
@@ -65,11 +94,15 @@ inline bool has_posting_habits() {
 
 /// Reads the environment, the first time. Throws if it holds a bad setting.
 void load_settings();
+/// The same, for a call that goes on regardless.
+void try_to_load_settings();
 
 /// Only processes that agree on this name see each other.
 std::string fabric_name();
 
 /// Throws once the device has been removed.
-inline void require_device(int error = EIO) { require(!settings.removed, error); }
+inline void require_device(Nic nic, int error = EIO) {
+  require(!settings.nics[nic].removed, error);
+}
 
 }  // namespace softnic

@@ -11,6 +11,8 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+enum { SOFTNIC_MAX_DEVICES = 8 };
+
 /* What this process has done while the setting "count" was on. */
 struct softnic_counters {
   uint64_t sends;            /* Work requests posted to send queues. */
@@ -28,6 +30,11 @@ struct softnic_counters {
   uint64_t peak_queue_pairs; /* The most that were alive at once. */
   uint64_t route_lookups;    /* Calls of rdma_resolve_route. */
   uint64_t peak_connecting;  /* The most ids at once that awaited the answer to rdma_connect. */
+  uint64_t strays_left;      /* Writes that a failed queue pair left in a cut network. */
+  uint64_t strays_landed;    /* Those that have since arrived, and reached memory. */
+  uint64_t strays_refused;   /* Those that have arrived to find their queue pair or region gone. */
+  /* `wire_bytes`, by the device that they were posted on. Counted only while "count" is on. */
+  uint64_t device_bytes[SOFTNIC_MAX_DEVICES]; /* NOLINT(modernize-avoid-c-arrays) */
 };
 
 struct softnic_controls {

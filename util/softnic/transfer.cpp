@@ -20,11 +20,6 @@ bool is_solicited(const ibv_send_wr& wr) { return (wr.send_flags & IBV_SEND_SOLI
 
 const ibv_ah_attr& route_of(const ibv_send_wr& wr) { return static_cast<Ah*>(wr.wr.ud.ah)->route; }
 
-bool can_receive(const SharedQp& qp) {
-  const ibv_qp_state state = qp.state;
-  return state == IBV_QPS_RTS || state == IBV_QPS_RTR;
-}
-
 /// Writes what the responder's completion says of a request.
 [[gnu::always_inline]] inline void describe(ibv_wc& wc, const ibv_send_wr& wr, uint32_t length,
                                             const Qp& sender) {
@@ -37,7 +32,9 @@ bool can_receive(const SharedQp& qp) {
     wc.imm_data = wr.imm_data;
     wc.wc_flags = IBV_WC_WITH_IMM;
   }
-  if (sender.qp_type == IBV_QPT_UD && route_of(wr).is_global != 0) wc.wc_flags |= IBV_WC_GRH;
+  if (sender.qp_type != IBV_QPT_UD) return;
+  wc.slid = sender.lid();
+  if (route_of(wr).is_global != 0) wc.wc_flags |= IBV_WC_GRH;
 }
 
 /// Copies to or from another process. An error is the one that the requester should see.
@@ -145,7 +142,7 @@ ibv_wc_status apply_atomic(pid_t pid, const ibv_send_wr& wr, const iovec& target
   return status == IBV_WC_SUCCESS ? status : IBV_WC_LOC_PROT_ERR;
 }
 
-ibv_grh route_header(const ibv_ah_attr& route, uint64_t length) {
+ibv_grh route_header(const Qp& sender, const ibv_ah_attr& route, uint64_t length) {
   constexpr uint32_t kVersion = 6U << 28;
   constexpr uint8_t kInfinibandTransport = 0x1b;
   if (route.is_global == 0) return {};
@@ -154,7 +151,7 @@ ibv_grh route_header(const ibv_ah_attr& route, uint64_t length) {
           .paylen = htobe16(length),
           .next_hdr = kInfinibandTransport,
           .hop_limit = route.grh.hop_limit,
-          .sgid = port_gid(),
+          .sgid = port_gid(sender.nic()),
           .dgid = route.grh.dgid};
 }
 
@@ -179,7 +176,9 @@ ibv_wc_status Qp::attempt(const ibv_send_wr& wr, uint64_t length) {
   Arena* remote = peer_->arena.load(std::memory_order_acquire);
   if (peer_->dead) return kGone;
   if (remote == nullptr) return kLinking;
-  if (arena_.port_down || remote->port_down) return kSilent;
+  if (arena_.impaired || remote->impaired) [[unlikely]] {
+    if (crossing_ != IBV_WC_SUCCESS) return crossing_;
+  }
   Visit visit(device_, *peer_, *remote);
   SharedQp& responder = remote->qp(attributes_.dest_qp_num);
   if (responder.number != attributes_.dest_qp_num) return kGone;
@@ -246,7 +245,7 @@ ibv_wc_status Qp::attempt_one_sided(Visit& visit, SharedQp& responder, const ibv
 ibv_wc_status Qp::attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packet,
                                    uint64_t length) {
   if (length > kMtu) return IBV_WC_LOC_LEN_ERR;
-  ibv_grh header = route_header(route_of(wr), length);
+  ibv_grh header = route_header(*this, route_of(wr), length);
   packet.front() = {&header, sizeof header};
 
   const uint32_t qkey =
@@ -255,7 +254,8 @@ ibv_wc_status Qp::attempt_datagram(const ibv_send_wr& wr, std::span<iovec> packe
   const auto offer = [&](Visit& visit, uint32_t number) {
     SharedQp& responder = visit.arena().qp(number);
     if (responder.number == number && responder.type == IBV_QPT_UD && can_receive(responder) &&
-        responder.qkey == qkey && !arena_.port_down && !visit.arena().port_down) {
+        responder.qkey == qkey &&
+        (!visit.arena().impaired || Path(arena_, nic_, visit.arena(), responder.nic).is_open())) {
       deliver(visit, responder, packet, sizeof header + length, wr, *this, staged_);
     }
   };
