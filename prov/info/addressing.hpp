@@ -32,6 +32,9 @@ class Addressing {
   /// The best way to serve the request from `port`. If there is none, logs why.
   std::optional<Route> route(const verbs::Port& port, const Settings& settings) const;
 
+  /// Whether the request has a source or a destination, if only a service.
+  bool names_an_address() const { return !sources_.empty() || !destinations_.empty(); }
+
  private:
   Result<> take_hints(const fi_info& hints, bool with_source, bool with_destination);
   const char* objection(const Settings& settings, const verbs::Port& port,

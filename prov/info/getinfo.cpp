@@ -13,6 +13,7 @@
 #include "info/match.hpp"
 #include "info/nic.hpp"
 #include "info/preference.hpp"
+#include "info/spreading.hpp"
 #include "verbs/naming.hpp"
 
 namespace weft::info {
@@ -68,10 +69,8 @@ void sort_by_preference(std::vector<verbs::Port>& ports) {
   if (ports.size() < 2) return;
   const cpu_set_t cpus = allowed_cpus();
   std::vector<Merit> merits;
-  for (const verbs::Port& port : ports) {
-    const int node = numa_node_of(port.context->device->ibdev_path);
-    merits.push_back({port.speed(), numa_distance(node, cpus)});
-  }
+  merits.reserve(ports.size());
+  for (const verbs::Port& port : ports) merits.push_back(merit_of(port, cpus));
   std::vector<verbs::Port> sorted;
   for (const size_t index : order_of_preference(merits)) sorted.push_back(std::move(ports[index]));
   ports = std::move(sorted);
@@ -92,6 +91,7 @@ std::vector<Route> routes_over(const std::vector<verbs::Port>& ports, const Addr
     }
   }
   std::ranges::stable_sort(routes, {}, &Route::rank);
+  if (!addressing.names_an_address()) spread(routes, settings);
   return routes;
 }
 

@@ -1,4 +1,4 @@
-// Asking fi_getinfo, for the two files that test it.
+// Asking fi_getinfo, for the files that test it.
 #pragma once
 
 #include "support.h"

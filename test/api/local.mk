@@ -73,7 +73,7 @@ check_PROGRAMS += test/api/getinfo
 TESTS += test/api/getinfo
 GUEST_TESTS += test/api/getinfo
 test_api_getinfo_SOURCES = test/api/getinfo_fixture.h test/api/getinfo_hints.c \
-  test/api/getinfo_ports.c
+  test/api/getinfo_ports.c test/api/getinfo_spreading.c
 test_api_getinfo_LDADD = $(API_SUPPORT)
 
 check_PROGRAMS += test/api/own_locks
