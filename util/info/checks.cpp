@@ -157,6 +157,13 @@ void check_ports(std::span<const Port> ports, const Settings& settings, Findings
          "FI_WEFT_IFACE names \"" + name + "\", which is no usable port, device or interface",
          "Name one of those listed above, or unset FI_WEFT_IFACE."});
   }
+  for (const string& name : settings.rail_names) {
+    if (any_serves({.interfaces = {name}})) continue;
+    out.push_back(
+        {"settings", kWarning,
+         "FI_WEFT_RAILS names \"" + name + "\", which is no usable port, device or interface",
+         "Name one of those listed above, or unset FI_WEFT_RAILS."});
+  }
 }
 
 Finding judge_lock_limit(const Settings& settings) {

@@ -8,6 +8,7 @@
 #include <linux/if_vlan.h>
 #include <linux/sockios.h>
 
+#include <algorithm>
 #include <iterator>
 
 #include "base/descriptor.hpp"
@@ -15,6 +16,7 @@
 #include "datagram/limits.hpp"
 #include "info/nic.hpp"
 #include "verbs/naming.hpp"
+#include "verbs/rails.hpp"
 
 namespace weft::tool {
 namespace {
@@ -90,6 +92,38 @@ Value transport_of(const verbs::Port& port) {
   return port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET ? "RoCE" : "InfiniBand";
 }
 
+Value megabits_of(const verbs::Port& port) {
+  const size_t megabits = port.speed() / 1'000'000;
+  return megabits != 0 ? Value(megabits) : Value();
+}
+
+struct Rails {
+  Value used;
+  Value per_peer;
+  Value left_out;
+};
+
+/// What an endpoint whose domain is `home` would use.
+Rails rails_of(const verbs::Port& home, std::span<const verbs::Port> all) {
+  const Settings settings = Settings::load();
+  std::vector<verbs::Port> rails = verbs::spare_ports(settings, home, all);
+  rails.insert(rails.begin(), home);
+  std::vector<Value> used;
+  used.reserve(rails.size());
+  for (const verbs::Port& rail : rails)
+    used.push_back(Value::record({{"name", rail.name}, {"speed_mbit", megabits_of(rail)}}));
+  std::vector<Value> left_out;
+  for (const verbs::Port& other : all) {
+    if (std::ranges::count(rails, other.name, &verbs::Port::name) != 0) continue;
+    const char* objection = verbs::objection_to_rail(settings, home, other);
+    left_out.push_back(Value::record(
+        {{"name", other.name},
+         {"reason", objection != nullptr ? objection : "an endpoint has room for no more rails"}}));
+  }
+  return {Value::list(std::move(used)), std::min(settings.rails, rails.size()),
+          Value::list(std::move(left_out))};
+}
+
 }  // namespace
 
 const char* state_of(const verbs::Port& port) {
@@ -98,13 +132,13 @@ const char* state_of(const verbs::Port& port) {
   return kNames[state < std::size(kNames) ? state : 0];
 }
 
-Value inventory_of(const verbs::Port& port) {
+Value inventory_of(const verbs::Port& port, std::span<const verbs::Port> all) {
   const ibv_device_attr& device = port.device;
   const std::string directory = port.context->device->ibdev_path;
   const int numa_node = numa_node_of(directory);
-  const size_t megabits = port.speed() / 1'000'000;
   const bool has_lid = port.attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
   const bool is_usable = obstacle_of(port) == verbs::Obstacle::kNone;
+  const Rails rails = is_usable ? rails_of(port, all) : Rails();
   return Value::record({
       {"name", port.name},
       {"device", port.context->device->name},
@@ -117,12 +151,15 @@ Value inventory_of(const verbs::Port& port) {
       {"transport", transport_of(port)},
       {"link_layer", info::link_layer(port.attributes)},
       {"mtu", datagram::message_limit(port)},
-      {"speed_mbit", megabits != 0 ? Value(megabits) : Value()},
+      {"speed_mbit", megabits_of(port)},
       {"numa_node", numa_node >= 0 ? Value(numa_node) : Value()},
       {"lid", has_lid ? Value(port.attributes.lid) : Value()},
       {"addresses", addresses_of(port)},
       {"gids", gids_of(port)},
       {"pkeys", partition_keys_of(port)},
+      {"rails", rails.used},
+      {"rails_per_peer", rails.per_peer},
+      {"not_rails", rails.left_out},
       {"max_message_size", port.attributes.max_msg_sz},
       {"max_inline_size", is_usable ? Value(port.max_inline) : Value()},
       {"max_queue_pairs", device.max_qp},

@@ -1,6 +1,8 @@
 // All that is worth knowing of a port.
 #pragma once
 
+#include <span>
+
 #include "value.hpp"
 #include "verbs/port.hpp"
 
@@ -9,6 +11,6 @@ namespace weft::tool {
 /// "active", "down" and so on.
 const char* state_of(const verbs::Port& port);
 
-Value inventory_of(const verbs::Port& port);
+Value inventory_of(const verbs::Port& port, std::span<const verbs::Port> all);
 
 }  // namespace weft::tool

@@ -76,7 +76,9 @@ int run(const Options& options) {
   const Result<std::vector<verbs::Port>> ports = verbs::all_ports();
   Report report;
   if (options.test) report.host = describe_host();
-  if (ports) std::ranges::transform(*ports, std::back_inserter(report.ports), inventory_of);
+  if (ports) {
+    for (const verbs::Port& port : *ports) report.ports.push_back(inventory_of(port, *ports));
+  }
   Findings& findings = report.findings = check_setup(ports);
   const LocalWays ways = check_local_ways(findings);
   report.local = Value::record({{"ways", "ways between peers on this host"},

@@ -123,6 +123,9 @@ constexpr Step kSteps[] = {
 };
 
 Value describe(const fi_weft_statistics& counts, const char* port) {
+  std::vector<Value> rails;
+  for (const fi_weft_rail& rail : std::span(counts.rails, counts.rail_count))
+    rails.push_back(Value::record({{"name", rail.name}, {"bytes", rail.bytes}}));
   return Value::record({{"traffic", string("traffic over ") + port},
                         {"sent_inline", counts.sent_inline.messages},
                         {"sent_buffered", counts.sent_buffered.messages},
@@ -134,7 +137,9 @@ Value describe(const fi_weft_statistics& counts, const char* port) {
                         {"cache_misses", counts.cache_misses},
                         {"reconnects", counts.reconnects},
                         {"replays", counts.replays},
-                        {"shm_sent", counts.shm_sent.messages}});
+                        {"shm_sent", counts.shm_sent.messages},
+                        {"failovers", counts.failovers},
+                        {"rails", Value::list(std::move(rails))}});
 }
 
 class Test {
