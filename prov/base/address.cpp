@@ -31,6 +31,18 @@ std::span<const uint8_t> Address::host() const {
   return {reinterpret_cast<const uint8_t*>(&storage_.v4.sin_addr), sizeof(in_addr)};
 }
 
+Address::Host Address::padded_host() const {
+  Host padded = {};
+  std::ranges::copy(host(), padded.begin());
+  return padded;
+}
+
+Address Address::with_host(const Host& host) const {
+  Address address = with_zone(0);
+  std::copy_n(host.begin(), address.host().size(), const_cast<uint8_t*>(address.host().data()));
+  return address.in_zone_of(*this);
+}
+
 Address Address::with_zone(uint32_t zone) const {
   Address address = *this;
   if (is_link_local()) address.storage_.v6.sin6_scope_id = zone;

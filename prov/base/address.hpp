@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +16,9 @@ namespace weft {
 
 class Address {
  public:
+  /// An IP address of either family. One of IPv4 is followed by zeros.
+  using Host = std::array<uint8_t, sizeof(in6_addr)>;
+
   struct Hash {
     size_t operator()(const Address& address) const;
   };
@@ -33,6 +37,9 @@ class Address {
 
   /// The 4 or 16 bytes of the IP address.
   std::span<const uint8_t> host() const;
+  Host padded_host() const;
+  /// Of the same family.
+  Address with_host(const Host& host) const;
   /// The interface index of a link-local address, or zero.
   uint32_t zone() const { return family() == AF_INET6 ? storage_.v6.sin6_scope_id : 0; }
   Address with_zone(uint32_t zone) const;

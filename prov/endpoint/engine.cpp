@@ -3,7 +3,7 @@
 namespace weft {
 
 // A thousand peers should cost well under the buffers that they share.
-static_assert(sizeof(protocol::Peer) + sizeof(rc::Lane) + sizeof(rc::Link) <= 1408);
+static_assert(sizeof(protocol::Peer) + sizeof(rc::Lane) + sizeof(rc::Link) <= 1536);
 
 Result<std::shared_ptr<EngineWorker>> EngineWorker::open(Domain& domain, Shape shape) {
   // Under a low lock limit it makes do with fewer buffers.

@@ -149,10 +149,14 @@ void log_statistics(const EngineContext& engine_context) {
   const auto text = [](const fi_weft_traffic& traffic) {
     return Text::format("%" PRIu64 "/%" PRIu64, traffic.messages, traffic.bytes);
   };
+  std::string rails;
+  for (const fi_weft_rail& rail : std::span(all.rails, all.rail_count))
+    rails += Text::format("%s%s:%" PRIu64, rails.empty() ? "" : ",", rail.name, rail.bytes).c_str();
   WEFT_INFO("%s statistics: sent=%" PRIu64
             " inline=%s buffered=%s rendezvous=%s written=%s read=%s atomic=%s"
             " unmatched_peak=%s cache_hits=%" PRIu64 " cache_misses=%" PRIu64 " reconnects=%" PRIu64
-            " replays=%" PRIu64 " shm_sent=%s shm_one_sided=%s shm_single_copy=%s",
+            " replays=%" PRIu64
+            " shm_sent=%s shm_one_sided=%s shm_single_copy=%s failovers=%" PRIu64 " rails=%s",
             engine_context.address().text().c_str(),
             all.sent_inline.messages + all.sent_buffered.messages + all.sent_rendezvous.messages,
             text(all.sent_inline).c_str(), text(all.sent_buffered).c_str(),
@@ -160,7 +164,7 @@ void log_statistics(const EngineContext& engine_context) {
             text(all.atomic).c_str(), text({all.unmatched_peak, all.unmatched_bytes_peak}).c_str(),
             all.cache_hits, all.cache_misses, all.reconnects, all.replays,
             text(all.shm_sent).c_str(), text(all.shm_one_sided).c_str(),
-            text(all.shm_single_copy).c_str());
+            text(all.shm_single_copy).c_str(), all.failovers, rails.c_str());
 }
 
 }  // namespace weft

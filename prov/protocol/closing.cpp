@@ -63,7 +63,7 @@ void EndpointContext::release_buffers() {
       request.release_buffer();
       return false;
     });
-    peer.lane().recall();
+    peer.recall();
     peer.lane().wake();
   }
 }
@@ -103,7 +103,7 @@ void EndpointContext::hang_up(Domain::Guard& guard, uint64_t sides, uint64_t sil
   }
   wait_while(guard, is_ending, kEndingLimit);
   for (Peer& peer : peers_) {
-    if (is_ending(peer)) peer.lane().abandon(canceled);
+    if (is_ending(peer)) peer.abandon(canceled);
   }
 }
 
@@ -126,24 +126,25 @@ void EndpointContext::drop_peers() {
   silent_sides_ = closing_sides_ = kBothSides;
   lanes_.set_accepting(false);
   worker_->interface().read_mail();
-  for (Peer& peer : peers_) peer.lane().abandon(Error(FI_WEFT_E_CANCELED));
+  for (Peer& peer : peers_) peer.abandon(Error(FI_WEFT_E_CANCELED));
   worker_->receives().drop_messages(*this);
   peers_.clear_and_dispose(std::default_delete<Peer>());
 }
 
 void EndpointContext::on_failure(Error error) {
   lanes_.set_accepting(false);
-  for (Peer& peer : peers_) peer.lane().abandon(error);
+  for (Peer& peer : peers_) peer.abandon(error);
   report_event(error);
 }
 
 // ---- The end that is left
 
 void EndpointContext::on_ending(const Peer& peer) {
+  if (peer.lane().is_echo()) return;
   unroute(peer);
   const Error error = peer.lane().ending();
   if (plan_.addresses == nullptr) disconnection_ = error;
-  if (peer.source() == kUnknownSource || closing_sides_ != 0 || peer.lane().is_echo()) return;
+  if (peer.source() == kUnknownSource || closing_sides_ != 0) return;
   try {
     gone_[peer.source()].refusal = peer.has_refused() ? error : Error();
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next attempt takes longer.

@@ -147,7 +147,7 @@ void EndpointContext::adopt(std::unique_ptr<transport::Lane> lane) {
 
 void EndpointContext::add(Peer& peer) {
   peers_.insert(peer);
-  if (plan_.addresses == nullptr) route(0, 0) = &peer.lane();
+  if (plan_.addresses == nullptr && !peer.lane().is_echo()) route(0, 0) = &peer.lane();
   name(peer, plan_.addresses != nullptr ? plan_.addresses->find(peer.address()) : FI_ADDR_NOTAVAIL);
 }
 
@@ -205,7 +205,14 @@ void EndpointContext::report_event(Error error, uint64_t data) const {
   if (plan_.events != nullptr) plan_.events->post_error(*plan_.source, error, data);
 }
 
+void EndpointContext::on_rail(uint8_t rail, bool works) const {
+  if (plan_.events == nullptr || closing_sides_ == kBothSides) return;
+  plan_.events->post(FI_NOTIFY, *plan_.source, plan_.source->context,
+                     (works ? FI_WEFT_RAIL_UP : FI_WEFT_RAIL_DOWN) | rail);
+}
+
 fi_weft_statistics EndpointContext::read_statistics() const {
+  worker_->interface().update_statistics();
   fi_weft_statistics statistics = statistics_;
   for (fi_weft_traffic* traffic : {&statistics.sent_inline, &statistics.shm_sent}) {
     traffic->messages += short_local_sends_.messages;

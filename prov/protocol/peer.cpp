@@ -1,5 +1,7 @@
 #include "protocol/peer.hpp"
 
+#include <new>
+
 #include "protocol/endpoint_context.hpp"
 #include "protocol/thresholds.hpp"
 
@@ -39,9 +41,18 @@ void Peer::on_connected() { context_.on_connected(*this); }
 void Peer::on_ending() {
   enter(State::kEnding);
   context_.on_ending(*this);
+  each_bulk_lane([this](transport::Lane& bulk) { bulk.end(lane_->ending()); });
 }
 
 void Peer::on_ended() {
+  has_lane_ended_ = true;
+  finish_ending();
+}
+
+void Peer::finish_ending() {
+  if (!has_lane_ended_ || state_ == State::kEnded ||
+      !std::ranges::all_of(bulk_lanes_, &BulkLane::has_ended))
+    return;
   enter(State::kEnded);
   const Error error = lane_->ending();
   if (ReceiveRequest* request = std::exchange(reassembly_, {}).request) {
@@ -71,7 +82,25 @@ void Peer::on_replaced(transport::Lane* successor) {
 
 // An unexpected message outlives its sender, and names it.
 void Peer::on_disposable() {
-  if (unexpected_ == 0) delete this;
+  if (unexpected_ == 0 && state_ == State::kEnded) delete this;
+}
+
+void Peer::abandon(Error reason) {
+  lane_->abandon(reason);
+  each_bulk_lane([reason](transport::Lane& bulk) { bulk.abandon(reason); });
+}
+
+void Peer::recall() {
+  lane_->recall();
+  each_bulk_lane([](transport::Lane& bulk) { bulk.recall(); });
+}
+
+BulkLane* Peer::ready_bulk_lane(transport::Route route) noexcept try {
+  const auto found = std::ranges::find(bulk_lanes_, route, &BulkLane::route);
+  BulkLane& bulk = found != bulk_lanes_.end() ? *found : bulk_lanes_.emplace_front(*this, route);
+  return bulk.is_ready() ? &bulk : nullptr;
+} catch (const std::bad_alloc&) {
+  return nullptr;
 }
 
 bool Peer::on_tick() {

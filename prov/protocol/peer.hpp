@@ -1,7 +1,11 @@
-// A peer: the conversation with one incarnation of another endpoint, over one ordered lane. It
+// A peer: the conversation with one incarnation of another endpoint, over one ordered lane and
+// any bulk lanes. It
 // queues requests for the lane, and hands each frame to the protocol that it belongs to.
 #pragma once
 
+#include <forward_list>
+
+#include "protocol/bulk.hpp"
 #include "protocol/worker.hpp"
 
 namespace weft::protocol {
@@ -143,6 +147,16 @@ class Peer final : public transport::LaneUser,
   /// Ignores a step back from kParting or later.
   void enter(State state);
 
+  // ---- Its lanes
+
+  /// Null unless it can get now.
+  BulkLane* ready_bulk_lane(transport::Route route) noexcept;
+  /// It ends once every one of them has.
+  void finish_ending();
+  // As the lane's, for all of them.
+  void abandon(Error reason);
+  void recall();
+
  private:
   void on_open() override;
   void on_connected() override;
@@ -160,6 +174,11 @@ class Peer final : public transport::LaneUser,
   void on_replaced(transport::Lane* successor) override;
   void on_disposable() override;
 
+  void each_bulk_lane(const auto& visit) {
+    for (const BulkLane& bulk : bulk_lanes_) {
+      if (!bulk.has_ended()) visit(*bulk.lane());
+    }
+  }
   void queue_answer(wire::Header header, wire::Bytes payload);
   Result<> on_other_frame(wire::Bytes bytes);
   bool start(Operation& operation);
@@ -189,11 +208,13 @@ class Peer final : public transport::LaneUser,
   uint32_t started_ = 0;              // after the lane has taken their first piece.
   uint32_t awaiting_ = 0;
   bool has_cancels_ = false;
+  bool has_lane_ended_ = false;
   size_t eager_limit_;
   size_t unsent_bytes_ = 0;
   uint64_t unexpected_ = 0;
   Reassembly reassembly_;
   IncomingWrite incoming_write_;
+  std::forward_list<BulkLane> bulk_lanes_;
 };
 
 // The receiving halves of the protocols. Each allocates before it changes anything.

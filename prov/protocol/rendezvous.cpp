@@ -22,13 +22,17 @@ void SendRequest::enter(Stage next_stage) {
 bool SendRequest::send_rts() {
   // What fits a frame isn't worth registering, and an injected payload is about to be copied.
   transport::Lane& lane = peer->lane();
-  if (length > lane.terms().largest_frame)
+  const bool is_long = length > lane.terms().largest_frame;
+  const bool is_striped = is_long && lane.terms().has_routes && pin_for_stripes();
+  if (is_long && !is_striped)
     lane.is_local() ? lane.lend(local) : pins_.pin(peer->worker(), local, memory::Use::kRemoteRead);
   const wire::Body<wire::Extent> body({length, handle},
                                       local.all().first(local.has_keys ? local.all().size() : 0));
   // A throttled sender may offer millions, and the lane shouldn't keep a frame for each.
   const uint32_t wants_ack = peer->throttle() != wire::Throttle::kOff ? wire::kWantsAck : 0;
-  if (!lane.send({header(Type::kRts, wants_ack), body.bytes()}, until_answered())) return false;
+  if (!(is_striped ? send_striped_rts(wants_ack)
+                   : lane.send({header(Type::kRts, wants_ack), body.bytes()}, until_answered())))
+    return false;
   enter(Stage::kOffered);
   peer->await(*this);
   count(peer->context().statistics().sent_rendezvous, length);
@@ -99,6 +103,8 @@ void on_rts(Peer& peer, const wire::Frame& frame) {
 
 void ReceiveRequest::fetch(uint64_t sender_handle, std::span<const wire::RemoteIov> iov) {
   peer_handle_ = sender_handle;
+  if (!iov.empty() && wire::is_rail_key(iov.front().key)) return fetch_stripes(iov);
+  unstriped_ = match.length;
   remote_.assign_remote(iov);
   remote_.truncate(match.length);
   const transport::Lane& lane = peer->lane();
@@ -138,11 +144,9 @@ bool ReceiveRequest::advance() {
   }
   if (offset == 0 && match.length > lane.terms().copy_size)
     pins_.pin(peer->worker(), match.local, memory::Use::kLocalWrite);
-  const Delivery delivery = {
-      .tracker = this, .level = Level::kArrived, .is_reply = true, .is_awaited = true};
   do {
-    if (!lane.get(match.local, remote_, offset, delivery)) return false;
-  } while (offset < match.length);
+    if (!lane.get(match.local, remote_, offset, until_read())) return false;
+  } while (offset < unstriped_ && !error);
   return true;
 }
 
@@ -152,11 +156,12 @@ Result<> ReceiveRequest::on_answer(const wire::Header& header, wire::Bytes paylo
 
 void ReceiveRequest::finish() {
   pins_.release();
+  if (stripe_count_ != 0) release_stripes(false);
   const bool has_read = stage == Stage::kReading && !peer->lane().ending();
   if (has_read && error.code() == FI_WEFT_E_REMOTE_ACCESS) {
-    // Canceling another message took a key that this one shared, or the kernel won't let us read a
-    // local peer. If it was this one that was canceled, the sender ignores the CTS, and its
-    // withdrawal is on the way.
+    // Canceling another message took a key that this one shared, a rail has gone, or the kernel
+    // won't let us read a local peer. If it was this one that was canceled, the sender ignores the
+    // CTS, and its withdrawal is on the way.
     error = {};
     return enter(Stage::kAsking);
   }
@@ -170,6 +175,7 @@ void ReceiveRequest::release_buffer() {
   // What still arrives for it is dropped, and a get that the device holds for it fails.
   match.local.clear();
   pins_.revoke();
+  if (stripe_count_ != 0) release_stripes(true);
   peer->abort(*this, Error(FI_WEFT_E_PEER_CLOSED));
 }
 

@@ -22,6 +22,7 @@ static_assert(kIovLimit == wire::kRemoteIovLimit);
 class Peer;
 class Worker;
 struct Receive;
+struct Stripes;
 struct Queued;
 struct OfPeer;
 
@@ -82,15 +83,26 @@ inline void note_descriptors(Iov& local, const Transfer& transfer) {
 class Pins {
  public:
   /// Does nothing if `iov` has its keys. If it fails, the data goes through the lane's buffers.
-  void pin(Worker& worker, Iov& iov, memory::Use use);
+  void pin(Worker& worker, Iov& iov, memory::Use use, uint8_t rail = 0);
+  /// In place of that, for a peer to read one buffer through our rail of each route. A rail that
+  /// can't register it is left out.
+  void pin_on_rails(Worker& worker, const Iov::Entry& buffer,
+                    const transport::RouteSet& routes) noexcept;
+  bool is_on_rails() const { return !rail_keys_.empty(); }
+  /// The wire::rail_key() of each.
+  std::span<const uint64_t> rail_keys() const { return rail_keys_; }
   void release() {
-    if (registrations_.front()) registrations_ = {};
+    if (registrations_.front()) release_all();
   }
   /// No request can use the keys after this, whoever else holds them.
   void revoke();
 
  private:
-  std::array<memory::Registration, kIovLimit> registrations_;
+  void release_all();
+
+  static_assert(kIovLimit <= transport::kMostRails);
+  std::array<memory::Registration, transport::kMostRails> registrations_;
+  std::vector<uint64_t> rail_keys_;  // It keeps its capacity in the pool.
 };
 
 /// A request that the application made, and that reports to it.
@@ -128,7 +140,7 @@ class Operation : public Request {
   }
 };
 
-/// eager.cpp, rendezvous.cpp and cancel.cpp.
+/// eager.cpp, rendezvous.cpp, striping.cpp and cancel.cpp.
 class SendRequest final : public Operation {
  public:
   static constexpr Kind kKind = Kind::kSend;
@@ -166,6 +178,8 @@ class SendRequest final : public Operation {
   bool lend_eagerly();
   void note_eager_start();
   bool send_rts();
+  bool pin_for_stripes();
+  bool send_striped_rts(uint32_t flags_of_frame);
   bool stream();
   bool needs_buffer() const;
   void give_up();
@@ -198,7 +212,8 @@ struct Match {
   Iov local;
 };
 
-/// A matched message that is still on its way. rendezvous.cpp, and eager.cpp for segments.
+/// A matched message that is still on its way. rendezvous.cpp and striping.cpp, and eager.cpp for
+/// segments.
 class ReceiveRequest final : public Request {
  public:
   static constexpr Kind kKind = Kind::kReceive;
@@ -221,16 +236,28 @@ class ReceiveRequest final : public Request {
   bool is_fetching(uint64_t sender_handle) const {
     return (stage == Stage::kReading || stage == Stage::kAsking) && peer_handle_ == sender_handle;
   }
+  Delivery until_read() {
+    return {.tracker = this, .level = Level::kArrived, .is_reply = true, .is_awaited = true};
+  }
 
   Stage stage = Stage::kSegments;
   Match match = {};
 
  private:
-  void enter(Stage next_stage);
+  struct DestroyStripes {
+    void operator()(Stripes* stripes) const;
+  };
 
+  void enter(Stage next_stage);
+  void fetch_stripes(std::span<const wire::RemoteIov> offers);
+  void release_stripes(bool revokes);
+
+  uint8_t stripe_count_ = 0;
   uint64_t peer_handle_ = 0;
+  uint64_t unstriped_ = 0;  // The bytes at the start, which the ordered lane gets.
   Iov remote_;
   Pins pins_;
+  std::unique_ptr<Stripes, DestroyStripes> stripes_;  // It keeps them in the pool.
 };
 
 /// rma.cpp.

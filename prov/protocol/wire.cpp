@@ -1,5 +1,7 @@
 #include "protocol/wire.hpp"
 
+#include <algorithm>
+
 namespace weft::wire {
 namespace {
 
@@ -20,6 +22,16 @@ Result<> take_iov(Frame& frame, Bytes& bytes, size_t count) {
   return {};
 }
 
+Result<> take_offers(Frame& frame, Bytes bytes) {
+  frame.iov = {reinterpret_cast<const RemoteIov*>(bytes.data()), bytes.size() / sizeof(RemoteIov)};
+  frame.iov_length = frame.extent.length;
+  return require(!frame.iov.empty() && frame.iov.size() <= transport::kMostRails &&
+                 frame.iov.size_bytes() == bytes.size() &&
+                 std::ranges::all_of(frame.iov, [&](const RemoteIov& offer) {
+                   return offer.length == frame.iov_length && is_rail_key(offer.key);
+                 }));
+}
+
 /// Takes what lies between the header and the payload, and checks the payload's length.
 Result<> take_body(Frame& frame, Bytes& bytes) {
   switch (frame.type()) {
@@ -33,6 +45,7 @@ Result<> take_body(Frame& frame, Bytes& bytes) {
       return require(bytes.size() < frame.extent.length && frame.extent.length <= kSegmentedLimit);
     case Type::kRts:
       frame.extent = WEFT_TRY(take<Extent>(bytes));
+      if (frame.has(kStriped)) return take_offers(frame, std::exchange(bytes, bytes.last(0)));
       WEFT_TRY(take_iov(frame, bytes, bytes.size() / sizeof(RemoteIov)));
       WEFT_TRY(require(frame.iov.empty() || frame.iov_length == frame.extent.length));
       break;

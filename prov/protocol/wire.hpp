@@ -6,6 +6,7 @@
 #include <array>
 
 #include "transport/frame.hpp"
+#include "transport/rails.hpp"
 
 namespace weft::wire {
 
@@ -23,6 +24,14 @@ enum class Throttle : uint8_t { kOff, kPayloads, kMessages };
 inline constexpr size_t kRemoteIovLimit = 4;
 /// The longest message that travels as segments, and so the most that one frame makes us allocate.
 inline constexpr size_t kSegmentedLimit = size_t{16} << 20;
+
+/// In an RTS: each iov is the whole payload, as one of the sender's rails has it.
+inline constexpr uint32_t kStriped = kLast;
+/// The key of such an iov.
+constexpr uint64_t rail_key(uint8_t rail, uint32_t key) {
+  return uint64_t{1} << 63 | uint64_t{rail} << 32 | key;
+}
+constexpr bool is_rail_key(uint64_t key) { return key >= rail_key(0, 0); }
 
 /// The bits of Header::control that stand for these flags of a call.
 constexpr uint32_t flags_of(uint64_t call_flags) {
@@ -65,7 +74,7 @@ struct Frame {
   /// These point into the bytes that were parsed.
   std::span<const RemoteIov> iov;
   Bytes payload;
-  /// Of `iov` in all.
+  /// Of `iov` in all, or of each in a striped RTS.
   uint64_t iov_length = 0;
 };
 
@@ -74,7 +83,7 @@ Result<Frame> parse(Bytes bytes);
 Result<Frame> parse(const Header& header, Bytes rest);
 
 /// A fixed part and then remote buffers, as they travel.
-template <typename Head>
+template <typename Head, size_t kLimit = kRemoteIovLimit>
 class Body {
  public:
   Body() = default;
@@ -93,7 +102,7 @@ class Body {
 
  private:
   Head head_;
-  std::array<RemoteIov, kRemoteIovLimit> iov_;
+  std::array<RemoteIov, kLimit> iov_;
   uint8_t count_ = 0;
 };
 

@@ -36,6 +36,10 @@ Counter* Worker::receive_counter() const {
   return context != nullptr ? context->receive_bindings().receives.get() : nullptr;
 }
 
+void Worker::on_rail(uint8_t rail, bool works) {
+  for (const EndpointContext* context : contexts_) context->on_rail(rail, works);
+}
+
 void Worker::on_failure(Error error) {
   for (EndpointContext* context : contexts_) context->on_failure(error);
   receives_.remove_receives(error);

@@ -20,11 +20,13 @@
 #include "object/bindings.hpp"
 #include "transport/frame.hpp"
 #include "transport/iov.hpp"
+#include "transport/rails.hpp"
 
 namespace weft::transport {
 
 class Interface;
 class Lane;
+class LaneOwner;
 
 /// What a lane knows of one of its user's requests.
 struct Tracker {
@@ -143,6 +145,7 @@ class Lane : public Hook<Runnable>, Immovable {
     uint64_t largest_key = 0;     ///< That a put or a get can name.
     bool rma_by_message = false;  ///< The peer's CPU must see RMA, so it must travel as frames.
     bool negotiates = false;      ///< The peer has feature bit 1 of docs/protocol.md.
+    bool has_routes = false;      ///< There is more than one way to the peer.
   };
 
   /// What the way to the peer costs, as far as the lane knows from the start.
@@ -169,7 +172,8 @@ class Lane : public Hook<Runnable>, Immovable {
   /// Where the peer listens, and its receive context there.
   const Address& address() const { return address_; }
   uint8_t peer_context() const { return peer_context_; }
-  /// Whether it is the answering end of a one-way lane, such as that from a context to itself.
+  /// Whether it is the answering end of a one-way lane, such as that from a context to itself, or
+  /// either end of a bulk lane. The application's operations never go there.
   bool is_echo() const { return is_echo_; }
   /// Whether its frames go through shared memory.
   bool is_local() const { return posted_ == kLocal; }
@@ -226,6 +230,17 @@ class Lane : public Hook<Runnable>, Immovable {
   virtual void recall_loans() {}
   /// Copies all of `remote`, at once. After a failure, `local` holds anything.
   virtual bool copy_loan(const Iov& /*local*/, const Iov& /*remote*/) { return false; }
+
+  // A lane with Terms::has_routes may be on any of them, and has bulk lanes on the others.
+
+  /// The lane's own route, and then those that are worth striping over at present. Its gets of a
+  /// reply fail with FI_WEFT_E_REMOTE_ACCESS unless that route leads to the peer's home.
+  virtual RouteSet routes() const { return {RatedRoute()}; }
+  /// Makes a lane for gets alone, with the keys of that route's two rails. It ends where another
+  /// would repair itself. May throw std::bad_alloc.
+  virtual void connect_bulk(Route /*route*/, LaneOwner& /*owner*/) {}
+  /// A bulk lane has found one of our rails to work toward the peer, or to be dead.
+  virtual void note_rail(uint8_t /*rail*/, bool /*works*/) {}
 
   /// Calls on_writable() now, if the lane can send. Not from inside a call of the lane's.
   virtual void run() noexcept = 0;
@@ -295,10 +310,12 @@ class Guest {
 /// concrete interface also drives it, and sleeps on its descriptors.
 class Interface : Immovable {
  public:
-  /// No error unless the device, or one of the interface's queues, has failed for good.
+  /// No error unless the device or a queue of every rail has failed for good.
   Error failure() const { return failure_; }
   virtual Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
-                                           memory::Voucher voucher) = 0;
+                                           memory::Voucher voucher, uint8_t rail) = 0;
+  /// Adds what the lanes have posted since the last call to their contexts' statistics.
+  virtual void update_statistics() {}
   /// Tells the users of the lanes that have come or gone, without waiting for the next progress.
   virtual void read_mail() = 0;
 
@@ -352,12 +369,12 @@ class InterfaceUser {
  public:
   /// The user must abandon every lane.
   virtual void on_failure(Error error) = 0;
+  /// A rail has stopped working, toward some peer or altogether, or works again.
+  virtual void on_rail(uint8_t /*rail*/, bool /*works*/) {}
 
  protected:
   ~InterfaceUser() = default;
 };
-
-class LaneOwner;
 
 /// Makes the lanes of one endpoint context, by calling its peers and by answering them.
 class LaneFactory {

@@ -3,18 +3,16 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <tuple>
 
 namespace weft::verbs {
 namespace {
 
-using Host = std::array<uint8_t, sizeof(in6_addr)>;
+using Host = Address::Host;
 
 Host network_of(const Address& address, unsigned prefix_length) {
-  Host network = {};
-  std::ranges::copy(address.host(), network.begin());
+  Host network = address.padded_host();
   for (uint8_t& byte : network) {
     const unsigned kept = std::min(prefix_length, 8U);
     byte &= static_cast<uint8_t>(0xff00 >> kept);

@@ -8,6 +8,12 @@ using namespace weft::wire;
 
 void check_pieces(const Frame& frame, Bytes input) {
   require(lies_within(std::as_bytes(frame.iov), input), "the pieces are in the input");
+  if (frame.type() == Type::kRts && frame.has(kStriped)) {
+    require(frame.iov.size() <= weft::transport::kMostRails, "a rail has one offer at most");
+    for (const RemoteIov& offer : frame.iov)
+      require(is_rail_key(offer.key) && offer.length == frame.iov_length, "each is the whole");
+    return;
+  }
   require(frame.iov.size() <= kRemoteIovLimit, "and within their limit");
   uint64_t left = frame.iov_length;
   for (const RemoteIov& piece : frame.iov) {

@@ -16,7 +16,8 @@ using weft::transport::kContextLimit;
 auto fields(const Hello& hello) {
   return std::tie(hello.role, hello.rma_by_message, hello.source_context, hello.target_context,
                   hello.port, hello.buffer_size, hello.incarnation, hello.peer_incarnation,
-                  hello.epoch, hello.negotiates, hello.window, hello.flush_target, hello.resumes);
+                  hello.epoch, hello.negotiates, hello.window, hello.flush_target, hello.resumes,
+                  hello.has_rails, hello.route, hello.is_bulk, hello.home, hello.callee);
 }
 
 auto fields(const Rejection& rejection) { return std::tie(rejection.refusal); }

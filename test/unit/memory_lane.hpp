@@ -74,7 +74,7 @@ class MemoryInterface final : public transport::Interface {
   void progress();
 
   Result<memory::Registration> pin(const void* /*address*/, size_t /*length*/, memory::Use /*use*/,
-                                   memory::Voucher /*voucher*/) override {
+                                   memory::Voucher /*voucher*/, uint8_t /*rail*/) override {
     return fail(FI_WEFT_E_NO_MEMORY);
   }
   void read_mail() override {}

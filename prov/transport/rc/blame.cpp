@@ -22,6 +22,11 @@ bool is_about_keys(Error error) {
   return error.code() == FI_WEFT_E_REMOTE_ACCESS || error.code() == FI_WEFT_E_LOCAL_PROTECTION;
 }
 
+/// Whether the device gave up for lack of any answer.
+bool is_silence(Error error) {
+  return error.code() == FI_WEFT_E_RETRIES_EXCEEDED || error.code() == FI_WEFT_E_RESPONSE_TIMEOUT;
+}
+
 /// Whether a transfer that fails so was itself at fault, rather than the link.
 bool is_own_fault(Error error) {
   return is_about_keys(error) || error.code() == FI_WEFT_E_REMOTE_INVALID_REQUEST ||
@@ -35,6 +40,7 @@ bool is_own_fault(Error error) {
   // The log now holds packets that will never be flushed, so the flush proves nothing.
   link_->vouches = false;
   link_->has_refused = true;
+  if (!link_->route.is_home()) connector_.leave_route(*link_);
   const ibv_send_wr* refused = std::exchange(*pool_.refused(), nullptr);
   note_failure_at(
       refused != nullptr ? *reinterpret_cast<const Packet*>(refused->wr_id) : *log_.front(), error);
@@ -44,6 +50,10 @@ bool is_own_fault(Error error) {
 void Lane::on_send_failed(Link& link, const ibv_wc& completion) {
   auto* packet = reinterpret_cast<Packet*>(completion.wr_id);
   const Error error = verbs::completion_error(completion);
+  if (is_silence(error)) {
+    connector_.leave_route(link);
+    if (is_bulk()) repeats_.verdict = Error(FI_WEFT_E_UNREACHABLE);
+  }
   if (is_iwarp()) {
     if (suspect_.is_on_trial && packet == log_.front() && is_own_fault(error))
       suspect_.strikes = kStrikes;
@@ -54,7 +64,7 @@ void Lane::on_send_failed(Link& link, const ibv_wc& completion) {
     retire_until(packet);
     if (packet != nullptr && error.code() != FI_WEFT_E_FLUSHED) {
       WEFT_INFO("a request to %s failed: %s", address().text().c_str(), error.sentence().c_str());
-      note_failure_at(*packet);
+      if (!is_bulk()) note_failure_at(*packet);
     }
     // Where the blame falls on the oldest request, each transfer is signalled. So the first is
     // meant.
@@ -62,7 +72,12 @@ void Lane::on_send_failed(Link& link, const ibv_wc& completion) {
     while (signalling_ == Signalling::kEveryTransfer && is_about_keys(error) &&
            culprit != nullptr && !culprit->is_transfer())
       culprit = culprit->next;
-    if (culprit != nullptr && culprit->is_transfer() && is_own_fault(error)) blame(*culprit, error);
+    if (culprit != nullptr && culprit->is_transfer() && is_own_fault(error)) {
+      // What the peer granted for the key may be out of date, and the next link asks again.
+      was_refused_ =
+          link.keys != nullptr && link.route.peer != 0 && error.code() == FI_WEFT_E_REMOTE_ACCESS;
+      if (!was_refused_) blame(*culprit, error);
+    }
   }
   break_link(link);
   if (packet == nullptr) {

@@ -46,8 +46,8 @@ Budget::Place Budget::take_for_dialing(Connector& connector) {
   return {};
 }
 
-bool Budget::is_held_up_by(const Place& dial) const {
-  return !line_.empty() && dial.age() >= kTimesUsualWhenStuck * usual_connect_;
+bool Budget::is_stuck(const Place& dial) const {
+  return dial.age() >= kTimesUsualWhenStuck * usual_connect_;
 }
 
 bool Budget::admits_caller() {

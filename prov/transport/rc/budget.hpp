@@ -55,8 +55,9 @@ class Budget : Immovable {
   /// It doesn't look at the limit.
   Place take() { return {*this, Place::Stage::kLinked}; }
 
-  /// Whether connectors wait for a place, and this dial has taken far longer than is usual.
-  bool is_held_up_by(const Place& dial) const;
+  /// Whether this dial has taken far longer than is usual.
+  bool is_stuck(const Place& dial) const;
+  bool is_held_up_by(const Place& dial) const { return !line_.empty() && is_stuck(dial); }
   /// How many more links should be parked.
   uint32_t shortfall();
 

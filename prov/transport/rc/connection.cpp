@@ -21,14 +21,14 @@ Result<> Connection::dial(const Address& source, const Address& peer, uint32_t t
 
 Result<> Connection::request(Bytes private_data, bool holds_reply) {
   enter(State::kRequesting);
-  WEFT_TRY(id_.connect(domain_.port(), domain_.settings(), private_data, holds_reply));
+  WEFT_TRY(id_.connect(domain_.port(rail_), domain_.settings(), private_data, holds_reply));
   awaits_answer_ = true;
   return {};
 }
 
 Result<> Connection::accept(Bytes private_data) {
   WEFT_TRY(
-      id_.accept(domain_.port(), domain_.settings(),
+      id_.accept(domain_.port(rail_), domain_.settings(),
                  {.responder_resources = responder_resources_, .initiator_depth = initiator_depth_},
                  private_data));
   id_.shorten_not_ready_delay();

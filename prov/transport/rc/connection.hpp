@@ -42,7 +42,8 @@ class Connection final : verbs::CmHandler, Immovable {
     ~Owner() = default;
   };
 
-  Connection(Domain& domain, Owner& owner) : domain_(domain), owner_(&owner) {}
+  Connection(Domain& domain, Owner& owner, uint8_t rail = 0)
+      : domain_(domain), owner_(&owner), rail_(rail) {}
 
   State state() const { return state_.load(std::memory_order_acquire); }
   verbs::CmId& id() { return id_; }
@@ -62,7 +63,7 @@ class Connection final : verbs::CmHandler, Immovable {
   /// With null, nobody hears any more of it.
   void set_owner(Owner* owner) { owner_ = owner; }
   /// Destroying it now would block until the peer answers our request.
-  bool would_block_destruction() const { return awaits_answer_ && domain_.port().is_iwarp(); }
+  bool would_block_destruction() const { return awaits_answer_ && domain_.port(rail_).is_iwarp(); }
 
  private:
   void on_cm_event(const verbs::CmEvent& event) override;
@@ -72,6 +73,7 @@ class Connection final : verbs::CmHandler, Immovable {
   Domain& domain_;
   Owner* owner_;
   std::atomic<State> state_ = State::kIdle;
+  uint8_t rail_;
   bool awaits_answer_ = false;
   // What the caller asked for.
   uint8_t responder_resources_ = 0;

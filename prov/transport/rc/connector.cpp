@@ -35,11 +35,12 @@ Connector::Connector(LaneFactory& factory, Lane& lane, const PeerKey& key)
     : factory_(factory),
       lane_(lane),
       key_(key),
+      router_(factory.listener().routes_to(key.peer)),
       incarnation_(random_number() | 1),
       timer_(verbs::Timer::calling<&Connector::on_timer>(
           factory.interface().domain().fabric().events(), *this)) {
   // A MSG endpoint's is added once the peer has said where it listens.
-  if (factory.options().observer == nullptr) factory.listener().add(*this);
+  if (observer() == nullptr) factory.listener().add(*this);
   factory.interface().post_news(*this);
 }
 
@@ -61,7 +62,11 @@ Milliseconds Connector::peer_timeout() const {
 }
 
 Budget& Connector::budget() const { return factory_.interface().budget(); }
-bool Connector::is_exempt() const { return factory_.options().observer != nullptr; }
+PathCache& Connector::paths() const { return factory_.listener().paths(router_.route().own); }
+
+ConnectionObserver* Connector::observer() const {
+  return key_.is_bulk() ? nullptr : factory_.options().observer;
+}
 
 // ---- Calling
 
@@ -70,6 +75,7 @@ void Connector::dial(Patience patience) {
   if (state_ != State::kIdle) return;
   patience_ = patience;
   attempts_ = 0;
+  has_been_denied_ = false;
   pause_ = kFirstPause;
   last_error_ = Error(FI_WEFT_E_UNREACHABLE);
   attempt();
@@ -81,6 +87,10 @@ void Connector::introduce() {
 }
 
 void Connector::attempt() {
+  if (!is_introducing_ && !key_.is_bulk()) router_.choose(down_rails());
+  const Route route = router_.route();
+  if (const Error failure = factory_.interface().rail(route.own).posted_failure())
+    return end(failure);
   enter(State::kInLine);
   Budget::Place place = turn_         ? std::move(turn_)
                         : is_exempt() ? budget().take()
@@ -89,10 +99,11 @@ void Connector::attempt() {
   // The first wait in line is no fault of the peer's.
   if (attempts_ == 0) deadline_ = now() + peer_timeout();
   time_attempt();
-  const Address& own = factory_.address();
+  const Address& own = factory_.listener().rails().rails[route.own].address;
   const Result<> started = [&]() -> Result<> {
-    attempt_ = WEFT_TRY(make_link(std::move(place)));
-    return attempt_->connection.dial(own.with_port(0), key_.peer.in_zone_of(own),
+    attempt_ = WEFT_TRY(make_link(std::move(place), route));
+    return attempt_->connection.dial(own.with_port(0),
+                                     router_.destination(key_.peer).in_zone_of(own),
                                      factory_.listener().traffic_class());
   }();
   if (!started) on_attempt_failed(started.error());
@@ -119,12 +130,10 @@ void Connector::cancel_attempt() {
   attempt_.reset();
 }
 
-Result<> Connector::on_address(Connection& connection) {
-  return factory_.listener().paths().resolve(connection.id());
-}
+Result<> Connector::on_address(Connection& connection) { return paths().resolve(connection.id()); }
 
 Result<> Connector::on_route(Connection& connection) {
-  needs_new_route_ = !factory_.listener().paths().keep(connection.id());
+  needs_new_route_ = !paths().keep(connection.id());
   if (needs_new_route_) return fail(FI_WEFT_E_ROUTE_UNRESOLVED);
   WEFT_TRY(create_queue_pair(connection.id(), *attempt_));
   ++epoch_;
@@ -143,6 +152,7 @@ Result<> Connector::on_accepted(Bytes private_data) {
   if (is_introducing_ != (hello.role == Role::kIntroduction))
     return fail(FI_WEFT_E_PROTOCOL_MISMATCH);
   if (!is_resumed_by(hello)) return fail(FI_WEFT_E_PEER_RESTARTED);
+  if (Route{hello.route.peer, hello.route.own} != attempt_->route) return fail(FI_WEFT_E_MALFORMED);
   learn(hello);
   WEFT_TRY(hand_over(std::move(attempt_), hello));
   return let_peer_speak();
@@ -159,7 +169,10 @@ Result<> Connector::let_peer_speak() const {
 }
 
 void Connector::on_failure(Connection& connection, Error error, Bytes private_data) {
-  if (live_ != nullptr && &connection == &live_->connection) {
+  const bool is_live = live_ != nullptr && &connection == &live_->connection;
+  if (error.code() == FI_WEFT_E_DEVICE_REMOVED)
+    (is_live ? *live_ : *attempt_).rail.post_failure(error);
+  if (is_live) {
     // Our own device has failed it, and would otherwise be asked again and again at once.
     const bool is_stillborn = connection.state() == Connection::State::kRequesting;
     if (is_stillborn && ++stillborn_links_ > kMostStillborn) return end(error);
@@ -174,7 +187,7 @@ void Connector::on_failure(Connection& connection, Error error, Bytes private_da
   const bool is_wordless =
       std::ranges::all_of(private_data, [](std::byte byte) { return byte == std::byte{}; });
   if (error.code() == FI_WEFT_E_REJECTED && !is_wordless) return on_rejected(private_data);
-  if (error.code() != FI_WEFT_E_NO_LISTENER) factory_.listener().paths().forget(key_.peer);
+  if (error.code() != FI_WEFT_E_NO_LISTENER) paths().forget(router_.destination(key_.peer));
   on_attempt_failed(error);
 }
 
@@ -193,34 +206,34 @@ void Connector::on_attempt_failed(Error error, bool peer_is_there) {
   cancel_attempt();
   last_error_ = error;
   if (attempts_ == 0) deadline_ = now() + peer_timeout();
-  if (is_introducing_ || (!peer_is_there && is_final(error))) return end(error);
+  if (is_introducing_ || key_.is_bulk() || (!peer_is_there && is_conclusive(error)))
+    return end(error);
+  // A host on which the peer has yet to start answers too.
+  const bool is_early =
+      error.code() == FI_WEFT_E_NO_LISTENER && peer_incarnation_ == 0 && router_.route().peer == 0;
+  if (!peer_is_there && !is_early) router_.advance(down_rails());
   enter(State::kPausing, std::min(jittered(pause_), deadline_ - now()));
   pause_ = std::min(pause_ * 2, kLongestPause);
 }
 
-bool Connector::is_final(Error error) const {
-  switch (error.code()) {
-    case FI_WEFT_E_NO_LISTENER:
-      return peer_incarnation_ != 0 || patience_ == Patience::kOneAttempt;
-    case FI_WEFT_E_PEER_RESTARTED:
-    case FI_WEFT_E_PROTOCOL_MISMATCH:
-    case FI_WEFT_E_WIRE_VERSION:
-    case FI_WEFT_E_MALFORMED:
-    case FI_WEFT_E_NO_SUCH_CONTEXT:
-    case FI_WEFT_E_DEVICE_REMOVED:
-    case FI_WEFT_E_INVALID_ARGUMENT:
-      return true;
-    default:
-      return patience_ == Patience::kOneAttempt;
-  }
-}
-
 void Connector::on_timer() {
-  if (state_ == State::kLinked) return on_link_lost(Error(FI_WEFT_E_PEER_TIMEOUT));
+  if (state_ == State::kLinked) {
+    if (live_->connection.state() != Connection::State::kEstablished)
+      return on_link_lost(Error(FI_WEFT_E_PEER_TIMEOUT));
+    homeward_ = Homeward::kScoutDue;
+    return factory_.interface().post_news(*this);
+  }
   if (state_ == State::kInLine || (state_ == State::kPausing && now() < deadline_))
     return attempt();
   // After two turns without an answer, the path that was kept for the peer may be at fault.
-  const bool had_path = attempts_ >= 2 && factory_.listener().paths().forget(key_.peer);
+  const bool had_path = attempts_ >= 2 && paths().forget(router_.destination(key_.peer));
+  if (state_ == State::kDialing && (key_.is_bulk() || now() < deadline_) &&
+      should_try_another_route()) {
+    paths().forget(router_.destination(key_.peer));
+    if (key_.is_bulk()) return end(last_error_);
+    router_.advance(down_rails());
+    return on_attempt_failed(last_error_, true);
+  }
   if (state_ == State::kDialing && now() < deadline_) {
     const bool makes_way = !is_exempt() && budget().is_held_up_by(attempt_->place);
     return makes_way || (had_path && !is_introducing_) ? on_attempt_failed(last_error_, true)
@@ -240,9 +253,11 @@ bool Connector::is_resumed_by(const Hello& hello) const {
 
 bool Connector::outranks(const Hello& hello) const {
   if (state_ == State::kLinked) return static_cast<int32_t>(hello.epoch - epoch_) <= 0;
-  // Both ends compare the same two numbers, so exactly one of two crossed requests survives.
+  // Both ends compare the same things, so exactly one of two crossed requests survives. An end that
+  // has left home knows better than one that hasn't.
   return attempt_ != nullptr && attempt_->connection.state() == Connection::State::kRequesting &&
-         incarnation_ > hello.incarnation;
+         std::pair(!attempt_->route.is_home(), incarnation_) >
+             std::pair(!hello.route.is_home(), hello.incarnation);
 }
 
 void Connector::answer(verbs::CmId id, const rdma_conn_param& request, const Hello& hello) {
@@ -260,6 +275,7 @@ void Connector::answer(verbs::CmId id, const rdma_conn_param& request, const Hel
   const Result<> accepted = accept(id, request, hello, {});
   if (accepted) return;
   if (id) refuse_request(std::move(id), Refusal::kNotNow);
+  if (key_.is_bulk()) return end(accepted.error());
   // The worker may have queued work on the lane by now, so we must call back.
   if (is_new)
     dial();
@@ -277,7 +293,8 @@ Result<> Connector::accept_introduction(verbs::CmId id, const rdma_conn_param& r
 
 Result<> Connector::accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
                            Bytes application_data) {
-  std::unique_ptr<Link> link = WEFT_TRY(make_link(turn_ ? std::move(turn_) : budget().take()));
+  std::unique_ptr<Link> link = WEFT_TRY(
+      make_link(turn_ ? std::move(turn_) : budget().take(), {hello.route.peer, hello.route.own}));
   link->awaits_opening = factory_.interface().domain().port().is_iwarp();
   if (link->awaits_opening) WEFT_TRY(link->window.add_one_use_buffer());
   WEFT_TRY(create_queue_pair(id, *link));
@@ -295,23 +312,31 @@ Result<> Connector::accept(verbs::CmId& id, const rdma_conn_param& request, cons
 
 // ---- Either way
 
-Result<std::unique_ptr<Link>> Connector::make_link(Budget::Place place) {
+Result<std::unique_ptr<Link>> Connector::make_link(Budget::Place place, Route route) {
   Interface& interface = factory_.interface();
-  std::unique_ptr<Link> link(
-      new (std::nothrow) Link(interface.domain(), *this, std::move(place), interface.windows()));
+  Rail& rail = *WEFT_TRY(interface.open_rail(route.own));
+  std::unique_ptr<Link> link(new (std::nothrow)
+                                 Link(interface.domain(), *this, std::move(place), rail, route));
   if (link == nullptr) return fail(FI_WEFT_E_NO_MEMORY);
+  if (!route.is_home() && !key_.is_bulk()) {
+    try {
+      link->keys = std::make_unique<KeyMap>(route, rail.cache);
+    } catch (const std::bad_alloc&) {
+      return fail(FI_WEFT_E_NO_MEMORY);
+    }
+  }
   WEFT_TRY(link->window.open());
   return link;
 }
 
 Result<> Connector::create_queue_pair(verbs::CmId& id, Link& link) const {
-  ibv_qp_init_attr attributes = factory_.interface().link_attributes();
+  ibv_qp_init_attr attributes = factory_.interface().link_attributes(link.rail);
   attributes.qp_context = &link;
-  return id.create_queue_pair(factory_.interface().domain().protection(), attributes);
+  return id.create_queue_pair(link.rail.protection(), attributes);
 }
 
 PrivateData Connector::own_hello(const Link& link, Bytes application_data) const {
-  const FlushPage& page = factory_.interface().flush_page();
+  const bool calls_away = &link != live_ && !link.route.is_home();
   return PrivateData(Hello{
       .role = is_introducing_ ? Role::kIntroduction : key_.peer_role,
       .rma_by_message = factory_.options().rma_by_message,
@@ -326,8 +351,14 @@ PrivateData Connector::own_hello(const Link& link, Bytes application_data) const
       .application_data = application_data,
       .negotiates = true,
       .window = static_cast<uint8_t>(link.window.announced()),
-      .flush_target = FlushTarget{page.address(), page.remote_key()},
+      .flush_target =
+          FlushTarget{factory_.interface().flush_page().address(), link.rail.flush_region->rkey},
       .resumes = &link == live_ ? link.awaits_resume : has_had_link_,
+      .has_rails = factory_.listener().has_rails(),
+      .route = link.route,
+      .is_bulk = key_.is_bulk(),
+      .home = calls_away ? std::optional(factory_.address().padded_host()) : std::nullopt,
+      .callee = calls_away && peer_incarnation_ == 0 ? short_name(key_.peer) : 0,
   });
 }
 
@@ -335,8 +366,13 @@ void Connector::learn(const Hello& hello) {
   if (static_cast<int32_t>(hello.epoch - epoch_) > 0) epoch_ = hello.epoch;
   if (peer_incarnation_ != 0) return;
   peer_incarnation_ = hello.incarnation;
-  terms_ = {hello.buffer_size, hello.rma_by_message, hello.negotiates, hello.window != 0,
-            hello.flush_target};
+  terms_ = {hello.buffer_size,
+            hello.rma_by_message,
+            hello.negotiates,
+            hello.window != 0,
+            hello.has_rails && hello.window != 0 && factory_.listener().has_rails(),
+            hello.flush_target.value_or(FlushTarget()).address};
+  if (!terms_.has_rails) router_.stay_home();
   if (is_introducing_) {
     epoch_ = 1;
     key_.peer = key_.peer.with_port(hello.port);
@@ -350,7 +386,10 @@ Result<> Connector::hand_over(std::unique_ptr<Link> link, const Hello& hello) {
   link->number = link->queue_pair()->qp_num;
   link->awaits_resume = std::exchange(has_had_link_, true) || hello.resumes;
   link->peer_window = terms_.has_flow_control ? std::max(hello.window, kSmallestWindow) : 0;
+  link->flush_key = hello.flush_target.value_or(FlushTarget()).key;
   link->place.enter(Budget::Place::Stage::kLinked);
+  router_.arrive(link->route);
+  homeward_ = Homeward::kNotYet;
   live_ = link.release();
   new_links_.push_back(*live_);
   factory_.interface().post_news(*this);
@@ -368,14 +407,16 @@ void Connector::on_established(Bytes private_data) {
   enter(State::kLinked);
   stillborn_links_ = 0;
   factory_.interface().post_news(*this);
+  if (key_.is_bulk() && live_->route.is_home()) return on_home_reached();
+  if (!key_.is_bulk() && !live_->route.is_home()) timer_.start(Router::kFirstScoutPause);
   if (!std::exchange(is_introducing_, false)) return;
   const Hello hello = parse_hello(private_data).value_or(Hello());
-  factory_.options().observer->on_connected(hello.application_data);
+  observer()->on_connected(hello.application_data);
 }
 
 void Connector::on_link_lost(Error error) {
   WEFT_INFO("the link to %s is down: %s", key_.peer.text().c_str(), error.sentence().c_str());
-  if (is_introducing_ || error.code() == FI_WEFT_E_DEVICE_REMOVED) return end(error);
+  if (is_introducing_) return end(error);
   drop(*live_);
   // A lane dials again once it has read all that the link brought, which may be a goodbye. But an
   // application may wait for FI_SHUTDOWN without making progress.
@@ -397,8 +438,8 @@ void Connector::close(Error reason) {
   cancel_attempt();
   if (live_ != nullptr) drop(*live_);
   enter(State::kEnded);
-  const bool is_outage =
-      factory_.interface().is_port_down() && reason.code() != FI_WEFT_E_PEER_CLOSED;
+  const bool is_outage = factory_.interface().rail(router_.route().own).is_port_down() &&
+                         reason.code() != FI_WEFT_E_PEER_CLOSED;
   ending_ = is_outage ? Error(FI_WEFT_E_PORT_DOWN) : reason;
   SetHook::unlink();
   factory_.interface().post_news(*this);
@@ -407,10 +448,9 @@ void Connector::close(Error reason) {
 void Connector::end(Error reason, Bytes rejection) {
   if (state_ == State::kEnded) return;
   close(reason);
-  ConnectionObserver* observer = factory_.options().observer;
-  if (observer == nullptr) return;
-  if (is_introducing_) return observer->on_refused(ending_, rejection);
-  observer->on_shutdown();
+  if (observer() == nullptr) return;
+  if (is_introducing_) return observer()->on_refused(ending_, rejection);
+  observer()->on_shutdown();
 }
 
 }  // namespace weft::rc

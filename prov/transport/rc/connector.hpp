@@ -8,20 +8,33 @@
 #include "transport/lane.hpp"
 #include "transport/rc/handshake.hpp"
 #include "transport/rc/link.hpp"
+#include "transport/rc/path_cache.hpp"
+#include "transport/rc/router.hpp"
 #include "verbs/event_thread.hpp"
 
 namespace weft::rc {
 
+class ConnectionObserver;
 class LaneFactory;
 
 /// Which of an endpoint's lanes a connection belongs to.
 struct PeerKey {
   auto operator<=>(const PeerKey&) const = default;
 
+  bool is_bulk() const { return bulk != 0; }
+  /// That of the session's bulk lane on this route. Either end may call one.
+  PeerKey for_bulk(Route route, bool is_caller) const {
+    const auto index = static_cast<uint8_t>(route.own * kMostRails + route.peer);
+    return {peer, peer_context, context, peer_role,
+            static_cast<uint8_t>(1 + 2 * index + (is_caller ? 1 : 0))};
+  }
+  PeerKey of_session() const { return {peer, peer_context, context, peer_role}; }
+
   Address peer;  ///< Where the peer listens.
   uint8_t peer_context = 0;
   uint8_t context = 0;
   Role peer_role = Role::kPeer;
+  uint8_t bulk = 0;
 };
 
 /// What the peer said of itself in the handshake.
@@ -30,7 +43,8 @@ struct PeerTerms {
   bool rma_by_message = false;
   bool negotiates = false;
   bool has_flow_control = false;
-  std::optional<FlushTarget> flush_target;
+  bool has_rails = false;      ///< And so have we.
+  uint64_t flush_address = 0;  ///< Zero if it has named none.
 };
 
 struct WithNews;
@@ -51,6 +65,8 @@ class Connector final : public SetHook,
   const PeerKey& key() const { return key_; }
   LaneFactory& factory() const { return factory_; }
   Lane& lane() const { return lane_; }
+  /// Null unless it is the session of a MSG endpoint.
+  ConnectionObserver* observer() const;
 
   /// Gets a link, unless there is one or one is on its way.
   void dial(Patience patience = Patience::kUntilTimeout);
@@ -69,6 +85,24 @@ class Connector final : public SetHook,
   /// Gives the peer up for good.
   void end(Error reason, Bytes rejection = {});
 
+  // ---- Routes, in routing.cpp
+
+  /// The worker may read its table at any time, since only the worker replaces that.
+  const Router& router() const { return router_; }
+  /// Whether the peer is to be told of our rails.
+  bool announces() const;
+  /// May throw std::bad_alloc.
+  void learn_rails(Announcement& announcement);
+  /// Makes it a bulk lane of that session's, before its first call.
+  void serve(const Connector& session, Route route);
+  /// Leaves a route on which either port is down, if there is another.
+  void review_route();
+  /// The link has found its route dead. It takes the mutex itself, as does go_home().
+  void leave_route(const Link& link);
+  void go_home();
+  /// From the worker: calls home, if that is due. True if home has worked for long enough.
+  bool send_scout();
+
   // The news that the lane collects.
   const PeerTerms& terms() const { return terms_; }
   bool has_new_link() const { return !new_links_.empty(); }
@@ -79,6 +113,7 @@ class Connector final : public SetHook,
 
  private:
   enum class State : uint8_t { kIdle, kPausing, kInLine, kDialing, kLinked, kEnded };
+  enum class Homeward : uint8_t { kNotYet, kScoutDue, kProven };
 
   Result<> on_address(Connection& connection) override;
   Result<> on_route(Connection& connection) override;
@@ -92,12 +127,16 @@ class Connector final : public SetHook,
   void cancel_attempt();
   void on_rejected(Bytes private_data);
   void on_attempt_failed(Error error, bool peer_is_there = false);
-  bool is_final(Error error) const;
+  bool is_conclusive(Error error);
+  bool should_try_another_route() const;
+  void on_home_reached();
+  unsigned down_rails() const;
+  PathCache& paths() const;
   void on_timer();
   bool outranks(const Hello& hello) const;
   Result<> accept(verbs::CmId& id, const rdma_conn_param& request, const Hello& hello,
                   Bytes application_data);
-  Result<std::unique_ptr<Link>> make_link(Budget::Place place);
+  Result<std::unique_ptr<Link>> make_link(Budget::Place place, Route route);
   Result<> create_queue_pair(verbs::CmId& id, Link& link) const;
   PrivateData own_hello(const Link& link, Bytes application_data) const;
   void learn(const Hello& hello);
@@ -109,20 +148,23 @@ class Connector final : public SetHook,
   Budget& budget() const;
   /// The link of a MSG endpoint is the application's, and neither waits for the budget nor is
   /// parked.
-  bool is_exempt() const;
+  bool is_exempt() const { return observer() != nullptr; }
 
   LaneFactory& factory_;
   Lane& lane_;
   PeerKey key_;
   PeerTerms terms_;
+  Router router_;
 
   State state_ = State::kIdle;
   Patience patience_ = Patience::kUntilTimeout;
   bool is_introducing_ = false;  // The application has yet to see FI_CONNECTED.
   bool has_had_link_ = false;
   bool needs_new_route_ = false;
-  uint8_t attempts_ = 0;         // Since dial(), up to a few.
-  uint8_t stillborn_links_ = 0;  // In a row: accepted by the peer, but never established.
+  Homeward homeward_ = Homeward::kNotYet;
+  bool has_been_denied_ = false;  // Since dial(), on some route.
+  uint8_t attempts_ = 0;          // Since dial(), up to a few.
+  uint8_t stillborn_links_ = 0;   // In a row: accepted by the peer, but never established.
   /// Grows with every attempt of either end, so that a late request can't displace a newer link.
   uint32_t epoch_ = 0;
   /// Names this end of this lane, so that a peer which restarts or gives up is told apart.

@@ -16,6 +16,12 @@ uint32_t Lane::frames_in_window() const {
 // The last place in the window is for an acknowledgement with a new count. Two ends that have both
 // filled the rest can then still tell each other so.
 [[gnu::noinline]] bool Lane::has_credit(bool is_owed, bool may_take_last) {
+  if (awaits_peer_drain_) [[unlikely]] {
+    credit_ = Credit::kAwaited;
+    route_frames();
+    want_tick();
+    return false;
+  }
   if (window_ == 0 || frames_in_window() + (may_take_last ? 0 : 1) < window_) [[likely]]
     return true;
   if (may_take_last && last_place_ == sent_ + 1) return true;

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "base/error.hpp"
+#include "transport/rails.hpp"
 #include "verbs/cm_id.hpp"
 
 namespace weft::rc {
@@ -63,7 +64,24 @@ struct Hello {
   std::optional<FlushTarget> flush_target;
   /// The sender has had a link in this session, so both ends begin this one with a resume.
   bool resumes = false;
+
+  /// The sender understands all that follows, and extension.hpp.
+  bool has_rails = false;
+  // With any role but kIntroduction:
+  transport::Route route;
+  bool is_bulk = false;  ///< It is for a bulk lane of the session that the incarnations name.
+  /// Of a request that isn't from home to home. Its flush target has only the key.
+  std::optional<Address::Host> home;
+  /// In such a request without peer_incarnation: the short_name() of the endpoint that is meant.
+  uint64_t callee = 0;
 };
+
+/// The port of an endpoint's address, and as much of its host as fits.
+inline uint64_t short_name(const Address& address) {
+  uint64_t name = 0;
+  for (const uint8_t byte : address.host()) name = name << 8 | byte;
+  return name << 16 | address.port();
+}
 
 enum class Refusal : uint8_t {
   kApplication,  ///< fi_reject.

@@ -26,21 +26,22 @@ constexpr uint64_t kLongestTransfer = uint64_t{1} << 30;
 // ---- Setting up
 
 Interface::Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry)
-    : send_pool_(domain, events_, geometry),
-      ring_(domain.protection(), geometry.frame_size, domain.port().shares_receives(),
-            geometry.receive_depth, geometry.receive_capacity),
-      windows_(ring_, geometry.receive_depth, domain.port().device.max_qp_wr),
+    : send_pool_(domain, *this, geometry),
       budget_(*this, geometry.links),
+      home_(*this, domain, 0, geometry),
       domain_(domain),
       user_(user),
       geometry_(geometry),
       largest_transfer_(std::min<uint64_t>(domain.port().attributes.max_msg_sz, kLongestTransfer)),
-      cache_(domain.caches(), domain.protection()),
+      queue_entries_(static_cast<int>(geometry.receive_capacity) + geometry.send_slots +
+                     geometry.spare_slots),
       tick_timer_(
           verbs::Timer::calling<&Interface::on_tick_timer>(domain.fabric().events(), *this)),
       keepalive_timer_(
-          verbs::Timer::calling<&Interface::on_keepalive_timer>(domain.fabric().events(), *this)),
-      watch_(domain.fabric().events(), *this) {}
+          verbs::Timer::calling<&Interface::on_keepalive_timer>(domain.fabric().events(), *this)) {
+  for (size_t index = 1; index < domain.rail_count(); ++index)
+    spares_.push_back(std::make_unique<Rail>(*this, domain, index, geometry));
+}
 
 Interface::~Interface() {
   const auto lock = lock_control();
@@ -48,9 +49,9 @@ Interface::~Interface() {
 }
 
 Result<std::optional<uint32_t>> Interface::pin_buffers() {
-  Result<> pinned = ring_.pin_buffers();
+  Result<> pinned = flush_page_.map();
+  if (pinned) pinned = home_.pin_buffers(flush_page_);
   if (pinned) pinned = send_pool_.pin_buffers(geometry_.send_buffers);
-  if (pinned) pinned = flush_page_.pin(domain_.protection(), domain_.port());
   if (pinned) return std::nullopt;
   const uint32_t tried = geometry_.receive_depth;
   if (domain_.caches().trim()) return tried;
@@ -63,25 +64,24 @@ Result<std::optional<uint32_t>> Interface::pin_buffers() {
 }
 
 Result<> Interface::open_queues() {
-  WEFT_TRY(events_.open(domain_.port().context,
-                        geometry_.receive_capacity + geometry_.send_slots + geometry_.spare_slots));
-  WEFT_TRY(ring_.start());
-  return watch_.start(domain_.port().context);
+  WEFT_TRY(home_.open(queue_entries_));
+  WEFT_TRY(home_.watch());
+  return watch_spares();
 }
 
 uint32_t Interface::signal_period() const {
   return std::clamp(link_depth() / 2, 1U, kLongestSignalPeriod);
 }
 
-ibv_qp_init_attr Interface::link_attributes() const {
+ibv_qp_init_attr Interface::link_attributes(const Rail& rail) const {
   return {
-      .send_cq = events_.queue().get(),
-      .recv_cq = events_.queue().get(),
-      .srq = ring_.queue(),
+      .send_cq = rail.events.queue().get(),
+      .recv_cq = rail.events.queue().get(),
+      .srq = rail.ring.queue(),
       .cap = {.max_send_wr = geometry_.link_capacity,
-              .max_recv_wr = ring_.is_shared() ? 0 : windows_.most() + 1,
+              .max_recv_wr = rail.ring.is_shared() ? 0 : rail.windows.most() + 1,
               .max_send_sge = 1,
-              .max_recv_sge = ring_.is_shared() ? 0U : 1U,
+              .max_recv_sge = rail.ring.is_shared() ? 0U : 1U,
               .max_inline_data = static_cast<uint32_t>(send_pool_.inline_limit())},
       .qp_type = IBV_QPT_RC,
   };
@@ -89,34 +89,43 @@ ibv_qp_init_attr Interface::link_attributes() const {
 
 // ---- Progress
 
-/// True if it found the CQ empty.
+/// True if it found every CQ empty.
 bool Interface::progress_with_chores() noexcept {
-  if (events_.has_mail()) read_mail();
-  int count = std::exchange(untaken_, 0);
+  if (home_.events.has_mail()) read_mail();
+  const int from_spares = (standing_ & kPollsSpares) != 0 ? poll_spares() : 0;
+  const int from_home = fetch(home_);
   if (failure_) {
     run_lanes();
     return true;
   }
-  if (count == 0) count = events_.queue().poll(completions_.data(), kBatch);
-  if (count < 0) {
-    on_poll_failed();
-    return true;
-  }
+  const int count = std::max(from_home, from_spares);
   if (count == 0) {
-    if (links_.has_retired()) send_pool_.give_slots(links_.destroy_retired());
     ++empty_polls_;
     runnable_.splice(runnable_.end(), settling_);
   }
   has_.chores = true;
-  count == 0 ? finish_batch() : (this->*take_)(count);
-  if (is_short_of_links_ && count != 0) make_room(2 * kBatch, false);
+  from_home == 0 ? finish_batch() : (this->*take_)(from_home);
+  if ((standing_ & kShortOfLinks) != 0 && count != 0) make_room(2 * kBatch, false);
   if (tick_due_in_ != 0) {
     tick_due_in_ = count < kBatch ? 0 : tick_due_in_ - 1;
     if (tick_due_in_ == 0) tick();
   }
   // Retired links wait for an empty CQ, which only this function looks out for.
-  has_.chores |= links_.has_due() || is_short_of_links_;
+  has_.chores |= home_.links.has_due() || standing_ != 0;
   return count == 0;
+}
+
+/// Fills the rail's array of completions, and returns how many there are.
+inline int Interface::fetch(Rail& rail) noexcept {
+  int count = std::exchange(rail.untaken, 0);
+  if (failure_) return 0;
+  if (count == 0) count = rail.events.queue().poll(rail.completions.data(), kBatch);
+  if (count > 0) return count;
+  if (count < 0) fail(rail, Error(FI_WEFT_E_POLL_CQ, EIO));
+  if (rail.links.has_retired() && !failure_) send_pool_.give_slots(rail.links.destroy_retired());
+  if (rail.failure && !std::exchange(rail.is_exhausted, true))
+    runnable_.splice(runnable_.end(), settling_);
+  return 0;
 }
 
 void Interface::take_arrivals() {
@@ -124,35 +133,35 @@ void Interface::take_arrivals() {
   }
 }
 
-void Interface::keep_untaken(const ibv_wc* first, int count) noexcept {
-  std::memmove(completions_.data(), first, count * sizeof *first);
-  untaken_ = count;
+void Interface::keep_untaken(Rail& rail, const ibv_wc* first, int count) noexcept {
+  std::memmove(rail.completions.data(), first, count * sizeof *first);
+  rail.untaken = count;
   has_.chores = true;
 }
 
 /// False if memory ran out, and the completion must be taken again.
-bool Interface::take_slowly(const ibv_wc& completion) noexcept {
-  Link* link = links_.find(completion.qp_num);
+bool Interface::take_slowly(Rail& rail, const ibv_wc& completion) noexcept {
+  Link* link = rail.links.find(completion.qp_num);
   if (link == nullptr) [[unlikely]] {
     read_news();  // A frame can outrun the news of its link.
-    link = links_.find(completion.qp_num);
+    link = rail.links.find(completion.qp_num);
   }
-  if (ReceiveRing::is_receive(completion)) return take_receive(completion, link);
+  if (ReceiveRing::is_receive(completion)) return take_receive(rail, completion, link);
   if (link != nullptr && link->lane != nullptr) take_sent<transport::LaneUser>(*link, completion);
   return true;
 }
 
-bool Interface::take_receive(const ibv_wc& completion, Link* link) noexcept {
+bool Interface::take_receive(Rail& rail, const ibv_wc& completion, Link* link) noexcept {
   ReceiveRing::Slot& slot = ReceiveRing::slot_of(completion);
   // A link that has been destroyed has given its own buffers back.
-  if (!ring_.is_shared() && (link == nullptr || slot.borrower != &link->window)) return true;
+  if (!rail.ring.is_shared() && (link == nullptr || slot.borrower != &link->window)) return true;
   Lane* lane = link != nullptr ? link->lane : nullptr;
   if (lane != nullptr && completion.status != IBV_WC_SUCCESS) {
     if (completion.status != IBV_WC_WR_FLUSH_ERR) {
       WEFT_INFO("a receive from %s failed: %s", lane->address().text().c_str(),
                 verbs::completion_error(completion).sentence().c_str());
     }
-    if (!ring_.is_shared()) link->has_last_receive = true;
+    if (!rail.ring.is_shared()) link->has_last_receive = true;
     lane->break_link(*link);
     lane->wake();
   } else if (lane != nullptr) {
@@ -164,14 +173,14 @@ bool Interface::take_receive(const ibv_wc& completion, Link* link) noexcept {
       return false;
     }
   }
-  ring_.spend(slot);
+  rail.ring.spend(slot);
   return true;
 }
 
 /// After the completions have been handed over, so that it adds nothing to their latency.
 void Interface::finish_batch() noexcept {
   // Before any frame, whose count tells the peer that there is room.
-  if (ring_.needs_repost() && !failure_ && !ring_.repost()) has_.chores = true;
+  if (home_.ring.needs_repost() && !failure_ && !home_.ring.repost()) has_.chores = true;
   // Where there is more to send, the acknowledgement may ride on that.
   Lane* lane = std::exchange(to_acknowledge_, nullptr);
   if (lane != nullptr && (has_.chores || !lane->try_acknowledge())) lane->acknowledge_later();
@@ -186,20 +195,25 @@ void Interface::finish_batch() noexcept {
   }
   has_deferred_ = false;
   send_pool_.close_short_path(false);
-  has_.chores = untaken_ != 0 || failure_ || links_.has_due() || tick_due_in_ != 0 ||
-                is_short_of_links_ || ring_.needs_repost() || !settling_.empty();
+  has_.chores =
+      home_.has_chores() || failure_ || tick_due_in_ != 0 || standing_ != 0 || !settling_.empty();
 }
 
 bool Interface::arm() noexcept {
-  if (const Result<> armed = events_.arm(); !armed) fail(armed.error());
+  each_rail([this](Rail& rail) {
+    if (!rail.is_open()) return;
+    if (const Result<> armed = rail.events.arm(); !armed) fail(rail, armed.error());
+    if (&rail != &home_) set_standing(kPollsSpares, true);
+  });
   // Frames that complete nothing shouldn't keep the caller awake, but a flood mustn't trap it here.
   constexpr int kMostBatches = 16;
   for (int batch = 0; batch < kMostBatches; ++batch) {
     if (!progress_with_chores()) continue;
-    // A shortage of links is looked at again after a completion, mail or a tick, which all wake it.
-    return failure_ || !has_.chores ||
-           (is_short_of_links_ && runnable_.empty() && settling_.empty() && !links_.has_due() &&
-            !ring_.needs_repost());
+    if (failure_ || !has_.chores) return true;
+    // Standing chores are looked at again after a completion, mail or a tick, which all wake it.
+    bool is_idle = standing_ != 0 && runnable_.empty() && settling_.empty();
+    each_rail([&](const Rail& rail) { is_idle &= !rail.has_chores(); });
+    return is_idle;
   }
   return false;
 }
@@ -207,14 +221,16 @@ bool Interface::arm() noexcept {
 // ---- Lanes and links
 
 void Interface::add(Link& link) {
-  links_.add(link);
+  link.rail.links.add(link);
+  poll_for(link);
   link.window.join();
   if (link.lane->may_park()) parkable_.push_back(link);
   if (!keeps_alive_) start_keepalive();
 }
 
 void Interface::retire(Link& link) {
-  links_.retire(link);
+  link.rail.links.retire(link);
+  poll_for(link);
   has_.chores = true;
   want_tick();
 }
@@ -255,16 +271,12 @@ std::unique_lock<std::recursive_mutex> Interface::lock_control() const {
 
 void Interface::post_news(Connector& connector) {
   if (!is_listed<WithNews>(connector)) news_.push_back(connector);
-  events_.send_mail(kNews);
-}
-
-void Interface::post_failure(Error error) {
-  if (!posted_failure_) posted_failure_ = error;
-  events_.send_mail(kNews);
+  post_news();
 }
 
 void Interface::read_mail() {
-  const uint16_t mail = events_.take_mail();
+  const uint16_t mail = home_.events.take_mail();
+  if ((mail & kRails) != 0) read_rail_news();
   if ((mail & kNews) != 0) read_news();
   if ((mail & kForGuest) != 0) guest_->read_mail();
   if ((mail & kTick) != 0) {
@@ -272,7 +284,7 @@ void Interface::read_mail() {
     has_.chores = true;
   }
   if ((mail & kKeepalive) != 0) probe_idle_links();
-  if ((mail & kShortage) != 0) make_room(2 * links_.size(), false);
+  if ((mail & kShortage) != 0) make_room(2 * link_count(), false);
 }
 
 void Interface::read_news() {
@@ -282,39 +294,14 @@ void Interface::read_news() {
     news_.pop_front();
     lane.read_news();
   }
-  const Error failure = posted_failure_;
   lock.unlock();
-  if (failure) fail(failure);
   wake_starved();  // They may be waiting for a link's last receive.
 }
 
-void Interface::on_device_event(const verbs::DeviceEvent& event) {
-  const bool is_ours = (event.type == IBV_EVENT_CQ_ERR && event.element == events_.queue().get()) ||
-                       (event.type == IBV_EVENT_SRQ_ERR && event.element == ring_.queue());
-  if (is_ours || event.type == IBV_EVENT_DEVICE_FATAL)
-    return post_failure(verbs::device_error(event.type));
-  if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED && event.element == ring_.queue())
-    return ring_.on_low();
-  if (event.queue == events_.queue().get()) {
-    Link& link = *static_cast<Link*>(event.context);
-    if (event.type == IBV_EVENT_COMM_EST) return link.connection.note_traffic();
-    link.has_last_receive = true;
-    return events_.send_mail(kNews);
-  }
-  if (event.port != domain_.port().number) return;
-  // A port may be back before the links' patience runs out, so this only explains a later failure.
-  if (event.type == IBV_EVENT_PORT_ERR) is_port_down_ = true;
-  if (event.type == IBV_EVENT_PORT_ACTIVE) is_port_down_ = false;
-}
+void Interface::on_poll_failed() noexcept { fail(home_, Error(FI_WEFT_E_POLL_CQ, EIO)); }
 
-void Interface::on_poll_failed() noexcept { fail(Error(FI_WEFT_E_POLL_CQ, EIO)); }
-
-void Interface::fail(Error error) {
-  if (failure_) return;
-  WEFT_WARN("%s: %s", domain_.port().name.c_str(), error.sentence().c_str());
-  failure_ = error;
-  has_.chores = true;
-  user_.on_failure(error);
+void Interface::update_statistics() {
+  for (Lane& lane : lanes_) lane.update_statistics();
 }
 
 // ---- Timers
@@ -326,15 +313,16 @@ void Interface::start_ticking() {
 
 void Interface::tick() {
   is_ticking_ = is_reclaiming_ = false;
-  bool is_waiting = links_.has_retired() || !starved_.empty();
+  bool is_waiting = !starved_.empty();
+  each_rail([&](const Rail& rail) { is_waiting |= rail.links.has_retired(); });
   size_t stalled_buffers = 0;
   for (Lane& lane : lanes_) {
     stalled_buffers += lane.stalled_buffers();
     is_waiting |= lane.tick();
   }
   if (guest_ != nullptr) is_waiting |= guest_->tick();
-  links_.age_retired();
-  if (is_short_of_links_) make_room(2 * links_.size(), true);
+  each_rail([](Rail& rail) { rail.links.age_retired(); });
+  if ((standing_ & kShortOfLinks) != 0) make_room(2 * link_count(), true);
   send_pool_.note_stalled_buffers(stalled_buffers);
   wake_starved();
   run_lanes();
@@ -347,17 +335,22 @@ Milliseconds Interface::keepalive_period() const {
 
 void Interface::start_keepalive() {
   keeps_alive_ = true;
-  const size_t turns = std::max<size_t>(links_.bucket_count() / kKeepaliveBatch, 1);
+  size_t turns = 1;
+  each_rail([&](const Rail& rail) {
+    turns = std::max(turns, rail.links.bucket_count() / kKeepaliveBatch);
+  });
   keepalive_timer_.start(
       std::max(keepalive_period() / static_cast<Milliseconds>(turns), kTickPeriod));
 }
 
 void Interface::probe_idle_links() {
   keeps_alive_ = false;
-  if ((links_.empty() && parked_.empty()) || failure_) return;
+  if ((link_count() == 0 && parked_.empty()) || failure_) return;
   check_parked_peers();
-  links_.visit_next(kKeepaliveBatch, [](const Link& link) {
-    if (link.lane != nullptr) link.lane->keep_alive();
+  each_rail([](Rail& rail) {
+    rail.links.visit_next(kKeepaliveBatch, [](const Link& link) {
+      if (link.lane != nullptr) link.lane->keep_alive();
+    });
   });
   start_keepalive();
 }

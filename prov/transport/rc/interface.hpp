@@ -1,20 +1,19 @@
-// What the RC lanes of one worker share on one port: a hardware CQ, the buffers and a budget of
-// links. Its progress takes a batch of completions, and then runs the lanes that they woke.
+// What the RC lanes of one worker share: its rails, the send buffers and a budget of links. Its
+// progress takes a batch of completions, and then runs the lanes that they woke. spares.cpp has all
+// that concerns more than the home rail.
 #pragma once
 
-#include <array>
+#include <memory>
 #include <mutex>
+#include <vector>
 
 #include "transport/rc/canceled_calls.hpp"
-#include "transport/rc/flush_page.hpp"
-#include "transport/rc/geometry.hpp"
-#include "transport/rc/receive_ring.hpp"
+#include "transport/rc/rail.hpp"
 #include "transport/rc/short_path.hpp"
-#include "verbs/path_events.hpp"
 
 namespace weft::rc {
 
-class Interface final : public transport::Interface, verbs::DeviceHandler {
+class Interface final : public transport::Interface {
  public:
   Interface(Domain& domain, transport::InterfaceUser& user, const Geometry& geometry);
   ~Interface();
@@ -32,24 +31,25 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   template <typename User>
   [[gnu::always_inline]] void progress() noexcept;
   /// True if there is nothing to do but to poll().
-  bool is_calm() const { return (std::bit_cast<uint16_t>(has_) | events_.mail()) == 0; }
+  bool is_calm() const { return (std::bit_cast<uint16_t>(has_) | home_.events.mail()) == 0; }
   template <typename User>
   [[gnu::always_inline]] void poll() noexcept;
   /// As Driver::arm().
   bool arm() noexcept;
-  Descriptors descriptors(int guests) const { return events_.descriptors(guests); }
+  Descriptors descriptors(int guests) const;
   /// False if progress() would find nothing, whatever the device does.
   bool needs_progress() const {
-    return (static_cast<size_t>(has_.chores) | events_.mail() | links_.size()) != 0;
+    return (static_cast<size_t>(has_.chores) | home_.events.mail() | home_.links.size()) != 0;
   }
 
   Result<memory::Registration> pin(const void* address, size_t length, memory::Use use,
-                                   memory::Voucher voucher) override {
-    return cache_.acquire(address, length, use, voucher);
+                                   memory::Voucher voucher, uint8_t index) override {
+    return rail(index).cache.acquire(address, length, use, voucher);
   }
+  void update_statistics() override;
   void read_mail() override;
   void take_arrivals() override;
-  void post_guest_mail() override { events_.send_mail(kForGuest); }
+  void post_guest_mail() override { home_.events.send_mail(kForGuest); }
 
   // ---- For the lanes
 
@@ -61,11 +61,20 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   /// How long a peer may be silent before it is checked on.
   Milliseconds keepalive_period() const;
   uint64_t largest_transfer() const { return largest_transfer_; }
-  ibv_qp_init_attr link_attributes() const;
+  ibv_qp_init_attr link_attributes(const Rail& rail) const;
   const FlushPage& flush_page() const { return flush_page_; }
-  Windows& windows() { return windows_; }
+  /// False if the device can't.
+  bool resize_queues(int entries);
   /// Whether so many receives are spent that they must be posted again before any frame is sent.
-  bool owes_receives() const { return ring_.needs_repost(); }
+  bool owes_receives() const { return home_.ring.needs_repost(); }
+
+  Rail& rail(uint8_t index) { return index == 0 ? home_ : *spares_[index - 1]; }
+  /// A bit for each rail that is_down(). From either thread.
+  uint8_t down_rails() const;
+  /// Has a link's rail polled until its lane is at rest.
+  void poll_for(Link& link);
+  /// Tells the user if the rail works now and didn't, or the reverse.
+  void report(Rail& rail);
 
   void add(Lane& lane) { lanes_.push_back(lane); }
   void add(Link& link);
@@ -92,20 +101,33 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
 
   std::unique_lock<std::recursive_mutex> lock_control() const;
   void post_news(Connector& connector);
-  void post_failure(Error error);
-  void post_shortage() { events_.send_mail(kShortage); }
+  void post_news() { home_.events.send_mail(kNews); }
+  void post_rail_news() { home_.events.send_mail(kNews | kRails); }
+  void post_shortage() { home_.events.send_mail(kShortage); }
   Budget& budget() { return budget_; }
   CanceledCalls& canceled_calls() { return canceled_calls_; }
-  bool is_port_down() const { return is_port_down_; }
+  /// Makes its queues and buffers, the first time. If that fails, so does the rail.
+  Result<Rail*> open_rail(uint8_t index);
+  /// Whether every rail has posted a failure.
+  bool is_lost() const;
 
  private:
-  static constexpr int kBatch = 16;
+  static constexpr int kBatch = Rail::kBatch;
 
   /// The kinds of mail. Only news needs the control mutex to be read.
-  enum Mail : uint8_t { kNews = 1, kTick = 2, kKeepalive = 4, kShortage = 8, kForGuest = 16 };
+  enum Mail : uint8_t {
+    kNews = 1,
+    kTick = 2,
+    kKeepalive = 4,
+    kShortage = 8,
+    kForGuest = 16,
+    kRails = 32
+  };
+  /// Chores that last, and so are no reason to stay awake.
+  enum Standing : uint8_t { kShortOfLinks = 1, kPollsSpares = 2 };
 
   Result<> open_queues();
-  int batches_in_full_queue() const { return events_.queue().get()->cqe / kBatch + 1; }
+  int batches_in_full_queue() const { return home_.events.queue().get()->cqe / kBatch + 1; }
   void read_news();
   bool progress_with_chores() noexcept;
   template <typename User>
@@ -114,9 +136,10 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   [[gnu::always_inline]] bool try_take(const ibv_wc& completion);
   template <typename User>
   [[gnu::always_inline]] void take_sent(Link& link, const ibv_wc& completion);
-  bool take_slowly(const ibv_wc& completion) noexcept;
-  bool take_receive(const ibv_wc& completion, Link* link) noexcept;
-  [[gnu::cold]] void keep_untaken(const ibv_wc* first, int count) noexcept;
+  int fetch(Rail& rail) noexcept;
+  bool take_slowly(Rail& rail, const ibv_wc& completion) noexcept;
+  static bool take_receive(Rail& rail, const ibv_wc& completion, Link* link) noexcept;
+  [[gnu::cold]] void keep_untaken(Rail& rail, const ibv_wc* first, int count) noexcept;
   void finish_batch() noexcept;
   void run_lanes() override;
   [[gnu::noinline]] void on_resources_back();
@@ -125,45 +148,52 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
     runnable_.splice(runnable_.end(), starved_);
   }
 
+  void set_standing(Standing chore, bool is_on) {
+    standing_ = is_on ? standing_ | chore : standing_ & ~chore;
+  }
+
+  // spares.cpp
+  void each_rail(const auto& visit) {
+    visit(home_);
+    for (const std::unique_ptr<Rail>& spare : spares_) visit(*spare);
+  }
+  Result<> watch_spares();
+  int poll_spares() noexcept;
+  void read_rail_news();
+  void fail(Rail& rail, Error error);
+
   // parking.cpp
+  size_t link_count();
   void make_room(size_t looks, bool by_force);
   void check_parked_peers();
 
   void start_ticking() override;
-  void on_tick_timer() { events_.send_mail(kTick); }
+  void on_tick_timer() { home_.events.send_mail(kTick); }
   void tick();
   void start_keepalive();
-  void on_keepalive_timer() { events_.send_mail(kKeepalive); }
+  void on_keepalive_timer() { home_.events.send_mail(kKeepalive); }
   void probe_idle_links();
-  void on_device_event(const verbs::DeviceEvent& event) override;
   [[gnu::cold, gnu::noinline]] void on_poll_failed() noexcept;
-  void fail(Error error);
 
-  // The links must go before the queues, and the queues before the buffers.
+  // The rails' links must go before all of these.
   Lane* to_acknowledge_ = nullptr;
   SendPool send_pool_;
-  ReceiveRing ring_;
-  verbs::PathEvents events_;
-  Windows windows_;
-  Budget budget_;
   FlushPage flush_page_;
-  LinkTable links_;
-  std::array<ibv_wc, kBatch> completions_ = {};
-  int untaken_ = 0;  // The first of those, which found no memory.
+  Budget budget_;
+  Rail home_;
   void (Interface::*take_)(int) noexcept = nullptr;
 
   Domain& domain_;
   transport::InterfaceUser& user_;
   Geometry geometry_;
   uint64_t largest_transfer_;
-  memory::RegistrationCache cache_;
   List<Lane, OfInterface> lanes_;
   List<transport::Lane, transport::Runnable> starved_;
   List<transport::Lane, transport::Runnable> settling_;
   uint32_t empty_polls_ = 0;
   List<Link, Parkable> parkable_;
   List<Lane, Parked> parked_;  // The longest first.
-  bool is_short_of_links_ = false;
+  uint8_t standing_ = 0;
   bool is_reclaiming_ = false;
   bool is_short_of_resources_ = false;  // It is reclaiming, or a lane has starved.
   bool keeps_alive_ = false;
@@ -174,17 +204,18 @@ class Interface final : public transport::Interface, verbs::DeviceHandler {
   // Under the control mutex.
   List<Connector, WithNews> news_;
   CanceledCalls canceled_calls_;
-  Error posted_failure_;
-  bool is_port_down_ = false;
+  int queue_entries_;
 
   verbs::Timer tick_timer_;
   verbs::Timer keepalive_timer_;
-  verbs::DeviceWatch watch_;
+
+  Poller spare_events_;  // Of their CQs, and of the mailbox.
+  std::vector<std::unique_ptr<Rail>> spares_;
 };
 
 template <typename User>
 inline void Interface::progress() noexcept {
-  if ((static_cast<uint8_t>(has_.chores) | events_.mail()) != 0) [[unlikely]] {
+  if ((static_cast<uint8_t>(has_.chores) | home_.events.mail()) != 0) [[unlikely]] {
     progress_with_chores();
     return;
   }
@@ -193,7 +224,7 @@ inline void Interface::progress() noexcept {
 
 template <typename User>
 inline void Interface::poll() noexcept {
-  const int count = events_.queue().poll(completions_.data(), kBatch);
+  const int count = home_.events.queue().poll(home_.completions.data(), kBatch);
   if (count > 0) return take<User>(count);
   if (count < 0) [[unlikely]]
     on_poll_failed();
@@ -202,20 +233,20 @@ inline void Interface::poll() noexcept {
 /// `count` is not zero.
 template <typename User>
 void Interface::take(int count) noexcept {
-  const ibv_wc* next = completions_.data();
+  const ibv_wc* next = home_.completions.data();
   do {
-    if (!try_take<User>(*next) && !take_slowly(*next)) [[unlikely]] {
-      keep_untaken(next, count);
+    if (!try_take<User>(*next) && !take_slowly(home_, *next)) [[unlikely]] {
+      keep_untaken(home_, next, count);
       break;
     }
     ++next;
   } while (--count != 0);
-  if (to_acknowledge_ != nullptr || has_.chores || ring_.needs_repost()) finish_batch();
+  if (to_acknowledge_ != nullptr || has_.chores || home_.ring.needs_repost()) finish_batch();
 }
 
 template <typename User>
 inline bool Interface::try_take(const ibv_wc& completion) {
-  Link* link = links_.find(completion.qp_num);
+  Link* link = home_.links.find(completion.qp_num);
   if (link == nullptr) [[unlikely]]
     return false;
   if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV) {
@@ -229,7 +260,7 @@ inline bool Interface::try_take(const ibv_wc& completion) {
   ReceiveRing::Slot& slot = ReceiveRing::slot_of(completion);
   if (!link->short_lane->try_receive<User>(slot.bytes(), completion.byte_len, *this)) [[unlikely]]
     return false;
-  ring_.spend(slot);
+  home_.ring.spend(slot);
   return true;
 }
 

@@ -20,7 +20,7 @@ constexpr uint8_t kUnheardTicks = 16;
 
 Lane::Lane(LaneFactory& factory, const PeerKey& key)
     : transport::Lane(factory.interface(), key.peer, key.peer_context,
-                      key.peer_role == Role::kOneWayCaller),
+                      key.peer_role == Role::kOneWayCaller || key.is_bulk()),
       signal_period_(factory.interface().signal_period()),
       until_signal_(signal_period_),
       pool_(factory.interface().send_pool()),
@@ -72,6 +72,7 @@ void Lane::make_due(Due request) {
   if (packet == nullptr) return false;
   frame.copy_rest(packet->bytes() + sizeof frame.header);
   packet->length = static_cast<uint32_t>(sizeof frame.header + length);
+  bytes_ += sizeof frame.header + length;
   packet->follow(Kind::kFrame, delivery);
   // A peer that is answered at once may still be busy, and only this countdown finds that out.
   const uint32_t until_count = delivery.is_reply ? tally_.until_count : fresh_tally_.until_count;
@@ -94,7 +95,9 @@ void Lane::make_due(Due request) {
     std::memcpy(packet->buffer->bytes + sizeof header, rest.data(), part);
     post_frame<false>(*packet, header, Level::kNone, false);
   }
-  return payload.size() - rest.size();
+  const size_t sent = payload.size() - rest.size();
+  bytes_ += sent;
+  return sent;
 }
 
 template <Kind kKind>
@@ -114,6 +117,7 @@ inline bool Lane::try_transfer(void* local, const Iov::Entry& remote, const Repo
                   .serial = ++transfers_,
                   .landing = local};
   packet->length = static_cast<uint32_t>(length);
+  bytes_ += length;
   packet->state = {.kind = kKind, .level = Level::kArrived, .must_drain = must_drain};
   const bool signalled = kKind == Kind::kRead || report.is_wanted() ||
                          signalling_ == Signalling::kEveryTransfer || frees_resources(*packet);
@@ -149,7 +153,7 @@ void Lane::run() noexcept {
   // A peer that asks for the link back gives us this last turn.
   if (queue_pair_ != nullptr && link_->parking != Link::Parking::kNo) [[unlikely]]
     return has_had_turn() ? enter(State::kParking) : close_short_path();
-  short_limit_ = is_clear && state_ == State::kReady && !is_iwarp() ? depth_ : 0;
+  short_limit_ = is_clear && state_ == State::kReady ? short_depth_ : 0;
   short_credits_ = 0;
 }
 
@@ -162,9 +166,10 @@ bool Lane::catch_up() {
     route_frames();
   }
   if (!is_heard()) return false;
-  while (state_ == State::kReady && !replay_.empty() && may_replay(*replay_.front())) {
+  while (state_ == State::kReady && has_keys_to_replay() && may_replay(*replay_.front())) {
     ++connector_.factory().statistics().replays;
     Packet& packet = replay_.pop();
+    if (packet.state.kind == Kind::kFlush) aim_flush(packet);
     stage(packet, packet.state.level == Level::kArrived || suspect_.is_on_trial);
   }
   return state_ == State::kReady && replay_.empty() && is_trial_over();
@@ -182,6 +187,8 @@ bool Lane::is_heard() {
 }
 
 void Lane::post_due() {
+  if ((due_ & (kAnnouncement | kKeys)) != 0) [[unlikely]]
+    post_extensions();
   // Any other frame would have carried the count. None may pass those that are in doubt.
   if ((due_ & (kAck | kCount | kWindow)) != 0 && (due_ & kResume) == 0) post_ack();
   if ((due_ & kProbe) != 0) post_probe();
@@ -202,25 +209,32 @@ void Lane::post_probe() {
   due_ &= ~kProbe;
 }
 
-/// A peer that has named no byte gets an empty read.
 Packet* Lane::make_flush(Delivery delivery) {
-  const std::optional<FlushTarget>& target = connector_.terms().flush_target;
-  Packet* packet = make_packet(Kind::kFlush, target ? 1 : 0, false, delivery);
+  Packet* packet = make_packet(Kind::kFlush, 0, false, delivery);
   if (packet == nullptr) return nullptr;
-  const FlushPage& page = interface().flush_page();
-  packet->rdma = {.local = page.landing(link_->number),
-                  .remote = target.value_or(FlushTarget()).address,
-                  .local_key = page.local_key(),
-                  .remote_key = target.value_or(FlushTarget()).key,
-                  .serial = delivery.tracker != nullptr ? ++transfers_ : 0};
+  packet->rdma.serial = delivery.tracker != nullptr ? ++transfers_ : 0;
+  aim_flush(*packet);
   return packet;
 }
 
-bool Lane::post_own(Kind kind, wire::Header header) {
-  const bool needs_buffer = sizeof header > terms_.inline_size;
-  Packet* packet = has_room() ? make_packet(kind, sizeof header, needs_buffer, {}) : nullptr;
+/// For the present link. A peer that has named no byte gets an empty read.
+void Lane::aim_flush(Packet& packet) const {
+  const uint64_t target = connector_.terms().flush_address;
+  packet.length = target != 0 ? 1 : 0;
+  packet.rdma = {.local = interface().flush_page().landing(link_->number),
+                 .remote = target,
+                 .local_key = link_->rail.flush_region->lkey,
+                 .remote_key = link_->flush_key,
+                 .serial = packet.rdma.serial};
+}
+
+bool Lane::post_own(Kind kind, wire::Header header, wire::Bytes body) {
+  const size_t length = sizeof header + body.size();
+  Packet* packet =
+      has_room() ? make_packet(kind, length, length > terms_.inline_size, {}) : nullptr;
   if (packet == nullptr) return false;
   std::memcpy(packet->bytes(), &header, sizeof header);
+  std::ranges::copy(body, packet->bytes() + sizeof header);
   stage(*packet, false);
   return true;
 }
@@ -257,6 +271,13 @@ bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery d
       local.has_keys ? local.from(offset)
                      : Iov::Entry{.length = inline_only ? terms_.inline_size : terms_.copy_size};
   const uint64_t length = std::min({there.length, here.length, interface().largest_transfer()});
+  if (is_unusual_ && link_->keys != nullptr && length != 0) [[unlikely]] {
+    const Result<bool> has_keys =
+        find_keys({here.address, there.address, length, static_cast<uint32_t>(there.key), !writes},
+                  delivery.is_reply);
+    if (!has_keys) delivery.tracker->error = has_keys.error();
+    if (has_keys != true) return !has_keys;
+  }
   const bool needs_buffer = !local.has_keys && length > (writes ? terms_.inline_size : 0);
   Packet* packet = make_packet(length == 0 ? Kind::kProbe : kind, length, needs_buffer, delivery);
   if (packet == nullptr) return false;
@@ -351,12 +372,19 @@ void Lane::stage(Packet& packet, bool signalled) {
 
   signalled = signalled || packet.state.kind == Kind::kProbe || packet.state.kind == Kind::kRead ||
               frees_resources(packet);
-  if (signalling_ != Signalling::kAsWanted) [[unlikely]]
-    signalled = must_signal(packet, signalled);
+  bytes_ += packet.length;
+  if (is_unusual_) [[unlikely]]
+    return stage_unusually(packet, signalled);
   pool_.chain(packet, add_to_log(packet, signalled));
 }
 
-[[gnu::noinline]] bool Lane::must_signal(const Packet& packet, bool is_wanted) {
+[[gnu::noinline]] void Lane::stage_unusually(Packet& packet, bool signalled) {
+  if (signalling_ != Signalling::kAsWanted) signalled = must_signal(packet, signalled);
+  ibv_send_wr& request = pool_.chain(packet, add_to_log(packet, signalled));
+  if (!link_->route.is_home()) change_keys(packet, request);
+}
+
+bool Lane::must_signal(const Packet& packet, bool is_wanted) {
   if (signalling_ == Signalling::kEveryTransfer) return is_wanted || packet.is_transfer();
   if (packet.state.kind == Kind::kRead || packet.state.kind == Kind::kFlush) return true;
   // A flush at the end of this run is signalled in its place.
@@ -451,16 +479,18 @@ Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
     WEFT_TRY(hand_up(bytes));
     ++link.frames;
   } else if (bytes.size() != sizeof header) {
-    return fail(FI_WEFT_E_MALFORMED);
+    if (type != Type::kAck) return fail(FI_WEFT_E_MALFORMED);
+    WEFT_TRY(take_extension(link, bytes.subspan(sizeof header)));
   } else if (type == Type::kGoodbye) {
     final_count_ = header.data;
     if (ending_) ending_ = Error(FI_WEFT_E_PEER_CLOSED);
     end(Error(FI_WEFT_E_PEER_CLOSED));
   } else if (type == Type::kResume && (control & wire::kLast) != 0 && window_ != 0) {
-    on_asked_to_park(link);
+    on_asked_to_park(link, header.data != 0);
   } else if (type == Type::kResume) {
     link.peer_count = header.data;
     link.awaits_resume = false;
+    if (&link == link_) on_peer_drained();
     try_to_resume();
   }
   if (type == Type::kGoodbye || (type == Type::kAck && window_ != 0)) {
@@ -551,8 +581,11 @@ bool Lane::tick() {
   if (!draining_.empty()) wake();
   if (link_ != nullptr) link_->ticks = std::min(link_->ticks + 1, UINT8_MAX);
   has_advanced_ = false;
+  KeyMap* keys = link_ != nullptr && draining_.empty() ? link_->keys.get() : nullptr;
+  if (keys != nullptr) keys->release(posted_);
   const bool waits = user_->on_tick() || !unacknowledged_.empty() || !in_doubt_.empty() ||
-                     credit_ == Credit::kAwaited || credit_ == Credit::kOverdue;
+                     (keys != nullptr && keys->is_waiting()) || credit_ == Credit::kAwaited ||
+                     credit_ == Credit::kOverdue;
   if (state_ == State::kParked) {
     // The peer calls when it has something for us. Only its death would go unnoticed.
     if (waits && now() - parked_since_ >= interface().keepalive_period()) revive();
@@ -572,6 +605,11 @@ bool Lane::tick() {
   // A signalled request that is still out will find a dead peer by itself.
   if ((waits || buffers_held_ != 0) && !has_signalled_request()) make_due(kProbe);
   return waits || buffers_held_ != 0;
+}
+
+void Lane::update_statistics() {
+  if (route_)
+    connector_.factory().statistics().rails[route_->own].bytes += std::exchange(bytes_, 0);
 }
 
 void Lane::keep_alive() {

@@ -1,7 +1,7 @@
 // A lane over RC queue pairs. It keeps every request in a log until the peer has it, so it outlives
 // its links. short_path.hpp and lane.cpp post and retire, flow.cpp keeps to the peer's window,
-// repair.cpp replaces a link that has failed, blame.cpp finds the request that broke it, and
-// parking.cpp gives one up.
+// repair.cpp replaces a link that has failed, blame.cpp finds the request that broke it,
+// parking.cpp gives one up, and failover.cpp has what it does away from home.
 #pragma once
 
 #include <optional>
@@ -23,6 +23,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
 
   /// Either thread makes it, under the control mutex.
   Lane(LaneFactory& factory, const PeerKey& key);
+  ~Lane() override;
 
   // ---- The short path, in short_path.hpp
 
@@ -58,6 +59,9 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   bool get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) override;
   bool flush(transport::Tracker& tracker) override;
   bool say_goodbye() override;
+  transport::RouteSet routes() const override;
+  void connect_bulk(Route route, transport::LaneOwner& owner) override;
+  void note_rail(uint8_t rail, bool works) override;
   void run() noexcept override;
   bool defer(uint32_t waiting) override;
   bool has(Pending what) const override;
@@ -92,6 +96,14 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void keep_alive();
   /// Tells the peer that the link's window has changed.
   void announce_window();
+
+  /// One of our rails has gone or come back. Under the control mutex.
+  void on_rails_changed();
+  /// Whether it can do without its rail's completions for now.
+  bool is_at_rest() const {
+    return is_bulk() && link_ != nullptr && draining_.empty() && !has_signalled_request();
+  }
+  void update_statistics();
 
   bool has_used_link() const { return activity() != link_->first_activity; }
   bool may_park() const;
@@ -139,6 +151,8 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
     kProbe = 8,
     kCount = 16,   ///< An acknowledgement that only frees the peer's window.
     kWindow = 32,  ///< One that says that it has changed. No other frame can do that.
+    kAnnouncement = 64,
+    kKeys = 128,  ///< What the link's KeyMap has due.
   };
 
   // short_path.hpp
@@ -163,6 +177,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   // lane.cpp
   Interface& interface() const;
   bool is_iwarp() const { return signalling_ == Signalling::kOnlyReads; }
+  bool is_bulk() const { return connector_.key().is_bulk(); }
   void enter(State state);
   void make_due(Due request);
   template <Packet::Kind kKind>
@@ -171,9 +186,10 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   bool catch_up();
   bool is_heard();
   void post_due();
-  bool post_own(Packet::Kind kind, wire::Header header);
+  bool post_own(Packet::Kind kind, wire::Header header, wire::Bytes body = {});
   void post_probe();
   Packet* make_flush(Delivery delivery);
+  void aim_flush(Packet& packet) const;
   bool transfer(Packet::Kind kind, const Iov& local, const Iov& remote, uint64_t& offset,
                 Delivery delivery);
   bool has_room();
@@ -182,6 +198,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void wait_for_resources();
   bool has_signalled_request() const { return posted_ > signal_period_ - until_signal_; }
   void stage(Packet& packet, bool signalled);
+  void stage_unusually(Packet& packet, bool signalled);
   bool must_signal(const Packet& packet, bool is_wanted);
   void ring();
   template <typename User = transport::LaneUser>
@@ -223,11 +240,25 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
 
   // parking.cpp
   uint32_t activity() const { return sent_ + received_ + static_cast<uint32_t>(transfers_); }
-  void on_asked_to_park(Link& link);
+  void go_home();
+  void on_asked_to_park(Link& link, bool is_going_home);
   bool has_had_turn() const;
   void continue_parking();
   void seek_link();
   void run_parked();
+
+  // failover.cpp
+  void note_route();
+  void take_route(Link& link);
+  void on_peer_drained();
+  void post_extensions();
+  bool post_extension(const ExtensionBytes& body);
+  Result<> take_extension(Link& link, wire::Bytes bytes);
+  void take_announcement(const Link& link, Announcement& announcement);
+  KeyGrant grant_for(uint32_t key, uint8_t rail) const;
+  Result<bool> find_keys(const KeyMap::Transfer& transfer, bool is_reply);
+  bool has_keys_to_replay();
+  void change_keys(const Packet& packet, ibv_send_wr& request);
 
   // repair.cpp
   void check_usable();
@@ -258,7 +289,8 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   uint32_t heard_ = 0;            // The control word of the peer's last frame, with its count.
   ibv_qp* queue_pair_ = nullptr;  // Null unless it is resuming or ready.
   SendPool& pool_;
-  Fifo<Packet> log_;  // Posted, in order.
+  uint64_t bytes_ = 0;  // Posted on the link, and not yet in the statistics.
+  Fifo<Packet> log_;    // Posted, in order.
   Fifo<Packet, &Packet::next_unacknowledged> unacknowledged_;
 
   State state_ = State::kConnecting;
@@ -274,7 +306,15 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   bool is_closing_ = false;
   bool has_had_link_ = false;
   bool is_violated_ = false;  // The peer broke the protocol, so nothing more from it is believed.
+  bool is_unusual_ = false;   // It is away from home, or doesn't signal as wanted.
+  bool was_refused_ = false;  // What is in doubt begins with a request that the peer refused.
+  bool awaits_peer_drain_ = false;
+  std::optional<Route> route_;  // Of the last link that was usable.
+  uint8_t drained_rail_ = 0;    // The peer's rail that all our uncounted frames went to.
+  uint8_t lost_rails_ = 0;      // A bit for each of ours that is dead toward the peer.
+  uint8_t peer_down_ = 0;       // A bit for each of the peer's that it has said is down.
   uint32_t depth_;
+  uint32_t short_depth_ = 0;  // Zero if the short path can't serve the link.
   uint32_t buffers_held_ = 0;
   uint32_t received_at_keepalive_ = 0;
   std::optional<uint32_t>

@@ -3,7 +3,17 @@
 #include <memory>
 #include <new>
 
+#include "transport/rc/rail.hpp"
+
 namespace weft::rc {
+
+Link::Link(Domain& domain, Connection::Owner& connector, Budget::Place its_place, Rail& its_rail,
+           Route its_route)
+    : route(its_route),
+      rail(its_rail),
+      place(std::move(its_place)),
+      window(rail.windows, *this),
+      connection(domain, connector, route.own) {}
 
 void LinkTable::add(Link& link) noexcept {
   if (++count_ > buckets_.size()) {
@@ -26,6 +36,7 @@ void LinkTable::insert(Link& link) {
 
 void LinkTable::retire(Link& link) {
   link.lane = link.short_lane = nullptr;
+  link.keys.reset();
   unlist<Owner>(link);
   link.is_stale = link.has_last_receive;
   link.is_stale ? retired_.push_front(link) : retired_.push_back(link);

@@ -10,20 +10,25 @@
 #include "base/list.hpp"
 #include "transport/rc/budget.hpp"
 #include "transport/rc/connection.hpp"
+#include "transport/rc/key_map.hpp"
 #include "transport/rc/window.hpp"
 
 namespace weft::rc {
 
 class Lane;
+class Rail;
 
-/// A link passes from its connector to its lane, and from there to the interface's LinkTable to be
+/// A link passes from its connector to its lane, and from there to its rail's LinkTable to be
 /// destroyed. Whichever of their lists it is on owns it.
 struct Owner;
 
 /// The links that may be parked, in the order in which they are looked at.
 struct Parkable;
 
-struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
+/// The links for whose sake a spare rail is polled.
+struct Polled;
+
+struct Link : Hook<Owner>, Hook<Parkable>, Hook<Polled>, Immovable {
   enum class Parking : uint8_t {
     kNo,
     kWanted,     ///< We ask the peer once our requests have completed.
@@ -31,8 +36,8 @@ struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
     kAnswering,  ///< The peer has asked us.
   };
 
-  Link(Domain& domain, Connection::Owner& connector, Budget::Place its_place, Windows& windows)
-      : place(std::move(its_place)), window(windows, *this), connection(domain, connector) {}
+  Link(Domain& domain, Connection::Owner& connector, Budget::Place its_place, Rail& its_rail,
+       Route its_route);
   ibv_qp* queue_pair() const { return connection.id().queue_pair(); }
   bool is_unheard() const { return may_be_unheard && !is_proven; }
 
@@ -51,7 +56,8 @@ struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
   Milliseconds taken_at = 0;           ///< When the lane heard of it.
   uint32_t first_activity = 0;         ///< The lane's, when the link came, and
   uint32_t last_activity = 0;          ///< when it was last looked at for parking.
-  uint8_t peer_window = 0;             ///< From the peer's hello.
+  uint32_t flush_key = 0;              ///< From the peer's hello, as is
+  uint8_t peer_window = 0;             ///< this.
   uint8_t ticks = 0;                   ///< Since it came, began to park, or failed.
   Parking parking = Parking::kNo;
   bool is_usable = false;       ///< The lane has heard that it is established.
@@ -63,6 +69,11 @@ struct Link : Hook<Owner>, Hook<Parkable>, Immovable {
   bool has_refused = false;     ///< To post a request.
   bool is_proven = false;       ///< A request has succeeded on it.
   bool is_stale = false;        ///< It has drained, and may be destroyed.
+  bool is_going_home = false;   ///< It is being parked for that.
+  const Route route;
+  Rail& rail;
+  /// Null at home, and on a bulk lane.
+  std::unique_ptr<KeyMap> keys;
 
   /// The device will fill no more receives for it.
   std::atomic<bool> has_last_receive = false;
@@ -79,7 +90,7 @@ class LinkList : public List<Link, Owner> {
   }
 };
 
-/// An interface's links by queue pair number, which is all that a completion names.
+/// A rail's links by queue pair number, which is all that a completion names.
 class LinkTable : Immovable {
  public:
   /// Null if there is none.

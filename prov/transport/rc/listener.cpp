@@ -1,5 +1,7 @@
 #include "transport/rc/listener.hpp"
 
+#include <ranges>
+
 #include "base/log.hpp"
 #include "transport/rc/interface.hpp"
 
@@ -12,6 +14,11 @@ constexpr int kBacklog = 4096;
 Role opposite(Role role) {
   if (role == Role::kOneWayCallee) return Role::kOneWayCaller;
   return role == Role::kOneWayCaller ? Role::kOneWayCallee : role;
+}
+
+RailAddress describe(const verbs::Port& port, const Address& address, size_t prefix_length) {
+  return {address, static_cast<uint8_t>(prefix_length),
+          static_cast<uint32_t>(port.speed() / 1'000'000)};
 }
 
 }  // namespace
@@ -30,6 +37,13 @@ LaneFactory::LaneFactory(Interface& interface, Listener& listener, transport::La
       owner_(owner),
       statistics_(statistics),
       options_(options) {
+  const Domain& domain = interface_.domain();
+  statistics_.rail_count = domain.rail_count();
+  for (size_t rail = 0; rail < domain.rail_count(); ++rail) {
+    fi_weft_rail& entry = statistics_.rails[rail];
+    domain.port(rail).name.copy(entry.name, sizeof entry.name - 1);
+    entry.speed = domain.port(rail).speed();
+  }
   const auto lock = interface_.lock_control();
   listener_.set_factory(options_.context, this);
 }
@@ -101,14 +115,35 @@ Connector& LaneFactory::open(const PeerKey& key, transport::LaneOwner& owner) {
   return connector;
 }
 
+Connector& LaneFactory::open_bulk(const Connector& session, Route route, bool is_caller,
+                                  transport::LaneOwner& owner) {
+  const PeerKey key = session.key().for_bulk(route, is_caller);
+  if (Connector* earlier = listener_.find(key)) earlier->end(Error(FI_WEFT_E_DISCONNECTED));
+  Connector& connector = open(key, owner);
+  connector.serve(session, route);
+  return connector;
+}
+
+void LaneFactory::connect_bulk(const Connector& session, Route route, transport::LaneOwner& owner) {
+  Connector& connector = open_bulk(session, route, true, owner);
+  connector.lane().open();
+  connector.dial(Patience::kOneAttempt);
+}
+
 // ---- Listener
 
 Listener::Listener(Domain& domain, size_t contexts, uint32_t traffic_class)
-    : domain_(domain), traffic_class_(traffic_class), factories_(contexts) {}
+    : domain_(domain),
+      traffic_class_(traffic_class),
+      factories_(contexts),
+      rails_{.width = static_cast<uint8_t>(domain.settings().rails)} {
+  for (size_t rail = 0; rail < domain.rail_count(); ++rail) doors_.emplace_back(*this, rail);
+}
 
 Result<> Listener::bind(const Address& address) {
   if (is_listening_) return refuse(FI_EOPBADSTATE, "the address can't change once it is in use");
-  id_.reset();
+  Door& home = doors_.front();
+  home.id.reset();
   address_ = {};
   verbs::CmId id = WEFT_TRY(verbs::CmId::create(domain_.fabric().events(), nullptr));
   WEFT_TRY(id.bind(address));
@@ -117,18 +152,69 @@ Result<> Listener::bind(const Address& address) {
     return refuse(FI_EADDRNOTAVAIL, "%s is not an address of %s", address.text().c_str(),
                   domain_.port().name.c_str());
   }
-  id_ = std::move(id);
-  address_ = id_.local_address();
-  id_.set_handler(this);
+  home.id = std::move(id);
+  address_ = home.id.local_address();
+  has_chosen_port_ = address.port() != 0;
+  home.id.set_handler(&home);
   return {};
 }
 
 Result<> Listener::listen() {
   if (is_listening_) return {};
-  WEFT_TRY(id_.set_traffic_class(domain_.settings(), traffic_class_));
-  WEFT_TRY(id_.listen(kBacklog));
+  const auto lock = domain_.fabric().events().lock();
+  const verbs::Port& port = domain_.port();
+  const auto own =
+      std::ranges::find(port.addresses, address_.with_port(0), &verbs::PortAddress::address);
+  rails_.rails.reserve(doors_.size());
+  rails_.rails = {
+      describe(port, address_.with_port(0),
+               own != port.addresses.end() ? own->prefix_length : 8 * address_.host().size())};
+  WEFT_TRY(doors_.front().id.set_traffic_class(domain_.settings(), traffic_class_));
+  WEFT_TRY(doors_.front().id.listen(kBacklog));
   is_listening_ = true;
+  for (Door& door : doors_ | std::views::drop(1)) rails_.rails.push_back(listen_on_spare(door));
   return {};
+}
+
+/// The address is empty if it can't.
+RailAddress Listener::listen_on_spare(Door& door) {
+  const verbs::Port& port = domain_.port(door.rail);
+  const auto own = std::ranges::find_if(port.addresses, [this](const verbs::PortAddress& each) {
+    return each.address.family() == address_.family() &&
+           each.address.is_link_local() == address_.is_link_local();
+  });
+  if (own == port.addresses.end()) return {};
+  const Result<> started = [&]() -> Result<> {
+    door.id = WEFT_TRY(verbs::CmId::create(domain_.fabric().events(), &door));
+    // A port that the application chose may be meant for another server on each address.
+    if (has_chosen_port_ || !door.id.try_bind(own->address.with_port(address_.port())))
+      WEFT_TRY(door.id.bind(own->address));
+    WEFT_TRY(door.id.set_traffic_class(domain_.settings(), traffic_class_));
+    return door.id.listen(kBacklog);
+  }();
+  if (!started) {
+    door.id.reset();
+    return {};
+  }
+  const uint16_t number = door.id.local_address().port();
+  return describe(port, own->address.with_port(number != address_.port() ? number : 0),
+                  own->prefix_length);
+}
+
+std::shared_ptr<const RouteTable> Listener::routes_to(const Address& peer) {
+  if (const auto known = hosts_.find(peer.with_port(0)); known != hosts_.end())
+    return known->second;
+  return rails_.rails.size() > 1 ? learn_routes(peer, {{RailAddress()}}) : nullptr;
+}
+
+std::shared_ptr<const RouteTable> Listener::learn_routes(const Address& peer, RailList rails) {
+  const Address host = peer.with_port(0);
+  rails.rails.front().address = host;
+  if (const auto known = hosts_.find(host); known != hosts_.end() && known->second->peer() == rails)
+    return known->second;
+  auto table = std::make_shared<const RouteTable>(rails_, std::move(rails));
+  hosts_.insert_or_assign(host, table);
+  return table;
 }
 
 Connector* Listener::find(const PeerKey& key) {
@@ -136,7 +222,7 @@ Connector* Listener::find(const PeerKey& key) {
   return found != connectors_.end() ? &*found : nullptr;
 }
 
-void Listener::on_request(verbs::CmId request, const verbs::CmEvent& event) {
+void Listener::Door::on_request(verbs::CmId request, const verbs::CmEvent& event) {
   Result<Hello> hello = parse_hello(event.private_data);
   if (hello && hello->role == Role::kIntroduction) hello = fail(FI_WEFT_E_PROTOCOL_MISMATCH);
   if (!hello) {
@@ -144,9 +230,24 @@ void Listener::on_request(verbs::CmId request, const verbs::CmEvent& event) {
               hello.error().sentence().c_str());
     return refuse_request(std::move(request), refusal_for(hello.error()));
   }
-  const auto connector = connector_for(request.peer_address().with_port(hello->port), *hello);
+  if (const std::optional<Refusal> refusal = listener.check_route(rail, *hello))
+    return refuse_request(std::move(request), *refusal);
+  const Address caller =
+      hello->home ? listener.address_.with_host(*hello->home) : request.peer_address();
+  const auto connector = listener.connector_for(caller.with_port(hello->port), *hello);
   if (!connector) return refuse_request(std::move(request), connector.error());
   (*connector)->answer(std::move(request), event.parameters.conn, *hello);
+}
+
+/// The caller may mean another endpoint, which has this address as its home or as a spare.
+std::optional<Refusal> Listener::check_route(uint8_t rail, const Hello& hello) const {
+  const bool is_meant =
+      hello.route.peer == rail && hello.home.has_value() != hello.route.is_home() &&
+      (!hello.home ||
+       (has_rails() && (hello.peer_incarnation != 0 || hello.callee == short_name(address_))));
+  if (is_meant) return {};
+  if (hello.peer_incarnation != 0) return Refusal::kNoSuchSession;
+  return hello.home ? Refusal::kMismatch : Refusal::kNotNow;
 }
 
 std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller,
@@ -158,10 +259,18 @@ std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller
   }
   const PeerKey key = {caller, hello.source_context, hello.target_context, opposite(hello.role)};
   Connector* connector = find(key);
-  if (connector != nullptr && connector->is_resumed_by(hello)) return connector;
+  const bool is_known = connector != nullptr && connector->is_resumed_by(hello);
+  LaneFactory* factory = factories_[hello.target_context];
+  if (hello.is_bulk) {
+    if (!is_known || hello.peer_incarnation == 0 || !connector->terms().has_rails)
+      return std::unexpected(Refusal::kNoSuchSession);
+    if (!factory->is_accepting()) return std::unexpected(Refusal::kNotNow);
+    if (!factory->interface().budget().admits_caller()) return std::unexpected(Refusal::kFull);
+    return &factory->open_bulk(*connector, {hello.route.peer, hello.route.own});
+  }
+  if (is_known) return connector;
   if (hello.peer_incarnation != 0) return std::unexpected(Refusal::kNoSuchSession);
 
-  LaneFactory* factory = factories_[hello.target_context];
   if (factory != nullptr && factory->options().observer != nullptr)
     return std::unexpected(Refusal::kMismatch);
   if (connector != nullptr) connector->end(Error(FI_WEFT_E_PEER_RESTARTED));
@@ -171,10 +280,10 @@ std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller
   return &factory->open(key);
 }
 
-void Listener::on_cm_event(const verbs::CmEvent& event) {
+void Listener::Door::on_cm_event(const verbs::CmEvent& event) {
   if (event.type != RDMA_CM_EVENT_DEVICE_REMOVAL) return;
-  for (const LaneFactory* factory : factories_) {
-    if (factory != nullptr) factory->interface().post_failure(event.error());
+  for (const LaneFactory* factory : listener.factories_) {
+    if (factory != nullptr) factory->interface().rail(rail).post_failure(event.error());
   }
 }
 

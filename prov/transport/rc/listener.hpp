@@ -3,6 +3,8 @@
 #pragma once
 
 #include <boost/intrusive/set.hpp>
+#include <deque>
+#include <map>
 #include <vector>
 
 #include "transport/lane.hpp"
@@ -61,9 +63,17 @@ class LaneFactory final : public transport::LaneFactory, Immovable {
   Bytes introduction() const { return introduction_; }
   /// Makes a lane, and gives it to the owner. May throw std::bad_alloc.
   Connector& open(const PeerKey& key) { return open(key, owner_); }
+  // The same for a session's bulk lanes. Each ends an earlier one of its kind.
+  Connector& open_bulk(const Connector& session, Route route) {
+    return open_bulk(session, route, false, owner_);
+  }
+  void connect_bulk(const Connector& session, Route route, transport::LaneOwner& owner);
+  void connect_scout(const Connector& session) { connect_bulk(session, {}, owner_); }
 
  private:
   Connector& open(const PeerKey& key, transport::LaneOwner& owner);
+  Connector& open_bulk(const Connector& session, Route route, bool is_caller,
+                       transport::LaneOwner& owner);
   PeerKey key_for(const Address& address, uint8_t context) const;
 
   Interface& interface_;
@@ -75,7 +85,7 @@ class LaneFactory final : public transport::LaneFactory, Immovable {
   std::vector<std::byte> introduction_;
 };
 
-class Listener final : verbs::CmHandler, Immovable {
+class Listener final : Immovable {
  public:
   Listener(Domain& domain, size_t contexts, uint32_t traffic_class);
 
@@ -88,11 +98,21 @@ class Listener final : verbs::CmHandler, Immovable {
   /// Does nothing the second time.
   Result<> listen();
 
+  /// False if the endpoint is to behave as if weft knew of only one.
+  bool has_rails() const { return rails_.width > 1; }
+  /// Where it listens, once it does.
+  const RailList& rails() const { return rails_; }
+
   // Under the control mutex. A connector leaves by unlinking itself.
   void set_factory(uint8_t context, LaneFactory* factory) { factories_[context] = factory; }
   void add(Connector& connector) { connectors_.insert(connector); }
   Connector* find(const PeerKey& key);
-  PathCache& paths() { return paths_; }
+  PathCache& paths(uint8_t rail) { return doors_[rail].paths; }
+  // These two may throw std::bad_alloc. The endpoints of a host mostly share a table.
+  /// Until the peer has announced its rails, it is taken to have those of the last on its host.
+  /// Null if neither end is known to have a spare.
+  std::shared_ptr<const RouteTable> routes_to(const Address& peer);
+  std::shared_ptr<const RouteTable> learn_routes(const Address& peer, RailList rails);
 
  private:
   struct KeyOf {
@@ -100,20 +120,35 @@ class Listener final : verbs::CmHandler, Immovable {
     const PeerKey& operator()(const Connector& connector) const { return connector.key(); }
   };
 
-  void on_request(verbs::CmId request, const verbs::CmEvent& event) override;
-  void on_cm_event(const verbs::CmEvent& event) override;
+  /// Its listener on one rail.
+  struct Door final : verbs::CmHandler {
+    Door(Listener& its_listener, uint8_t its_rail)
+        : listener(its_listener), rail(its_rail), paths(listener.domain_, rail) {}
+    void on_request(verbs::CmId request, const verbs::CmEvent& event) override;
+    void on_cm_event(const verbs::CmEvent& event) override;
+
+    Listener& listener;
+    uint8_t rail;
+    PathCache paths;
+    verbs::CmId id;
+  };
+
+  RailAddress listen_on_spare(Door& door);
+  std::optional<Refusal> check_route(uint8_t rail, const Hello& hello) const;
   std::expected<Connector*, Refusal> connector_for(const Address& caller, const Hello& hello);
 
   Domain& domain_;
   uint32_t traffic_class_;
   Address address_;
   bool is_listening_ = false;
+  bool has_chosen_port_ = false;  // The application has, rather than the kernel.
   std::vector<LaneFactory*> factories_;
-  PathCache paths_{domain_};
+  RailList rails_;
+  std::map<Address, std::shared_ptr<const RouteTable>> hosts_;
   boost::intrusive::set<Connector, boost::intrusive::key_of_value<KeyOf>,
                         boost::intrusive::constant_time_size<false>>
       connectors_;
-  verbs::CmId id_;
+  std::deque<Door> doors_;
 };
 
 /// Rejects a request, and destroys its id.

@@ -29,6 +29,12 @@ constexpr int kChecksAtOnce = 8;
 
 // ---- Choosing links
 
+size_t Interface::link_count() {
+  size_t count = 0;
+  each_rail([&](const Rail& rail) { count += rail.links.size(); });
+  return count;
+}
+
 /// Looks at up to `looks` links in turn, and parks those that are idle.
 void Interface::make_room(size_t looks, bool by_force) {
   const auto lock = lock_control();
@@ -44,9 +50,9 @@ void Interface::make_room(size_t looks, bool by_force) {
   };
   go_round([](Link& link) { return link.lane->is_idle(); });
   if (by_force) go_round([](const Link& link) { return link.ticks >= kShortestTurn; });
-  is_short_of_links_ = wanted != 0;
+  set_standing(kShortOfLinks, wanted != 0);
   has_.chores = true;
-  if (is_short_of_links_) want_tick();
+  if (wanted != 0) want_tick();
 }
 
 void Interface::check_parked_peers() {
@@ -58,7 +64,7 @@ void Interface::check_parked_peers() {
 
 // ---- Giving a link up
 
-bool Lane::may_park() const { return connector_.factory().options().observer == nullptr; }
+bool Lane::may_park() const { return connector_.observer() == nullptr; }
 
 // A peer that doesn't know of parking would call again at once.
 bool Lane::is_idle() {
@@ -78,8 +84,21 @@ void Lane::park() {
   wake();
 }
 
-void Lane::on_asked_to_park(Link& link) {
+/// Parking leaves nothing in doubt, so that even ordered writes come through. There is no hurry.
+void Lane::go_home() {
+  connector_.go_home();
+  link_->is_going_home = true;
+  parking_patience_ = kLongestPatience;
+  if (link_->parking == Parking::kNo) park();
+}
+
+void Lane::on_asked_to_park(Link& link, bool is_going_home) {
   link.may_be_unheard = false;
+  if (is_going_home && &link == link_ && link.keys != nullptr) {
+    connector_.go_home();
+    link.is_going_home = true;
+    parking_patience_ = kLongestPatience;
+  }
   if (std::exchange(link.parking, Parking::kAnswering) != Parking::kNo || &link != link_)
     return wake();
   const auto lock = interface().lock_control();
@@ -105,7 +124,8 @@ void Lane::continue_parking() {
   }
   if (posted_ == 0 && link_->parking == Parking::kAnswering) return break_link(*link_);
   if (posted_ == 0 && link_->parking == Parking::kWanted && has_credit(true, true) &&
-      post_own(Packet::Kind::kNotice, {wire::control(wire::Type::kResume, wire::kLast)})) {
+      post_own(Packet::Kind::kNotice,
+               {wire::control(wire::Type::kResume, wire::kLast), link_->is_going_home})) {
     link_->parking = Parking::kAsked;
   }
   if (posted_ != 0) post_probe();
@@ -116,6 +136,7 @@ void Lane::continue_parking() {
 
 /// The lane's last link has drained.
 void Lane::seek_link() {
+  if (is_bulk()) return end(Error(FI_WEFT_E_DISCONNECTED));
   if (state_ == State::kParked) return;
   if (!was_parked_ || is_wanted_ || !in_doubt_.empty() || !replay_.empty())
     return connector_.dial();

@@ -15,7 +15,7 @@ Result<> PathCache::resolve(verbs::CmId& id) {
 
 bool PathCache::keep(const verbs::CmId& id) try {
   std::optional<ibv_path_data> path = id.path();
-  if (!path || domain_.port().attributes.link_layer != IBV_LINK_LAYER_INFINIBAND) return true;
+  if (!path || domain_.port(rail_).attributes.link_layer != IBV_LINK_LAYER_INFINIBAND) return true;
   const __be16 resolved = path->path.qosclass_sl;
   if (const std::optional<size_t> level = domain_.settings().service_level)
     path->path.qosclass_sl = htobe16(static_cast<uint16_t>(*level));

@@ -1,5 +1,5 @@
-// The InfiniBand paths that an endpoint has resolved. Each look-up is a query to the subnet
-// manager, and all the ranks of a host have the same answer.
+// The InfiniBand paths that an endpoint has resolved from one rail. Each look-up is a query to the
+// subnet manager, and all the ranks of a host have the same answer.
 #pragma once
 
 #include <map>
@@ -12,7 +12,7 @@ namespace weft::rc {
 /// Used under the control mutex. It holds nothing on Ethernet, where routes cost no query.
 class PathCache {
  public:
-  explicit PathCache(const Domain& domain) : domain_(domain) {}
+  PathCache(const Domain& domain, uint8_t rail) : domain_(domain), rail_(rail) {}
 
   /// Starts finding the route of an id whose address has been resolved.
   Result<> resolve(verbs::CmId& id);
@@ -24,6 +24,7 @@ class PathCache {
 
  private:
   const Domain& domain_;
+  uint8_t rail_;
   std::map<Address, ibv_path_data> paths_;
 };
 

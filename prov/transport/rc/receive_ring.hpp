@@ -1,9 +1,10 @@
-// An interface's receive buffers. They cycle through its shared receive queue or, on a device that
+// A rail's receive buffers. They cycle through its shared receive queue or, on a device that
 // has none, through the queues of the links that borrow them.
 #pragma once
 
 #include <infiniband/verbs.h>
 
+#include <climits>
 #include <mutex>
 #include <vector>
 
@@ -57,6 +58,8 @@ class ReceiveRing : Immovable {
     --until_repost_;
   }
   bool needs_repost() const { return until_repost_ <= 0; }
+  /// Its device has failed, so nothing is posted again.
+  void stop() { until_repost_ = INT_MAX; }
   /// What fails stays spent, for the next try.
   Result<> repost();
 

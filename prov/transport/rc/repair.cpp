@@ -37,8 +37,10 @@ void Lane::read_news() {
 
   if (interface_.failure()) return abandon(interface_.failure());
   const Error ending = connector_.ending();
-  if (ending.code() == FI_WEFT_E_DEVICE_REMOVED) return interface().post_failure(ending);
+  if (ending && interface().is_lost()) return;  // The interface is about to fail, and says why.
   if (ending) return end(ending);
+  if (link_ != nullptr && link_->rail.failure) on_rails_changed();
+  if (connector_.send_scout() && link_ != nullptr) go_home();
   // The connector may have failed to accept a link, and be left with none.
   if (link_ == nullptr && draining_.empty() && has_had_link_) seek_link();
   try_to_resume();
@@ -78,12 +80,14 @@ void Lane::take_link(Link& link) {
   tally_.until_count = fresh_tally_.until_count = link.awaits_resume ? 1 : link.window.period();
   credit_ = Credit::kAvailable;
   last_place_.reset();
-  due_ &= ~kWindow;
+  due_ &= ~(kWindow | kKeys);
+  take_route(link);
 }
 
 void Lane::break_link(Link& link) {
   if (&link != link_) return;
   connector_.drop(link);
+  interface().poll_for(link);
   link.window.close();
   link.ticks = 0;
   unlist<Parkable>(link);
@@ -98,6 +102,13 @@ void Lane::break_link(Link& link) {
 void Lane::mark_links() {
   for (auto next = draining_.begin(); next != draining_.end();) {
     Link& link = *next++;
+    // A device that has gone flushes nothing, but what it had completed still counts.
+    if (link.rail.failure) {
+      if (!link.rail.is_exhausted) return interface().await_empty_queue(*this);
+      pool_.give_slots(link.is_marked ? 1 : 0);
+      on_drained(link);
+      continue;
+    }
     if (link.is_marked) continue;
     // The marker orders only the send queue. A count must also wait for the last receive.
     const verbs::Port& port = interface().domain().port();
@@ -136,7 +147,7 @@ void Lane::on_drained(Link& link) {
   // One that never came up says nothing of why the one before it went.
   if (link.is_usable || link.parking != Link::Parking::kNo) {
     was_parked_ = link.parking != Link::Parking::kNo;
-    is_wanted_ = false;
+    is_wanted_ = link.is_going_home;
   }
   interface().retire(link);
   if (!draining_.empty()) return;
@@ -171,6 +182,7 @@ void Lane::try_to_resume() {
   if (state_ == State::kConnecting) {
     link_->vouches = !is_iwarp();
     link_->sent_before = sent_;
+    note_route();
     enter(State::kResuming);
     user_->on_connected();
   }
@@ -234,7 +246,8 @@ void Lane::prepare_replay() {
   // An application that asked for write-after-write order may be polling the target's memory, and
   // acting on it. There a write that may have landed can't be repeated, and nothing may pass it.
   // Nothing behind a refused request was carried out.
-  bool may_have_landed = connector_.factory().options().ordered_writes;
+  bool may_have_landed =
+      !std::exchange(was_refused_, false) && connector_.factory().options().ordered_writes;
   bool is_order_lost = false;
   const Error unknown(FI_WEFT_E_FATE_UNKNOWN);
   Fifo<Packet> kept;
@@ -245,7 +258,8 @@ void Lane::prepare_replay() {
       is_order_lost = is_order_lost || (may_have_landed && packet.state.kind == Kind::kWrite);
       const bool has_failed = packet.state.kind == Kind::kFailed ||
                               (packet.tracker != nullptr && packet.tracker->error);
-      if (has_failed || (is_order_lost && !packet.state.is_reply)) {
+      const bool is_of_link = packet.is_send() && is_key_exchange({packet.bytes(), packet.length});
+      if (has_failed || is_of_link || (is_order_lost && !packet.state.is_reply)) {
         lose(packet, unknown);
       } else {
         kept.push(packet);
@@ -301,6 +315,7 @@ void Lane::fail_everything() {
   in_doubt_.append(replay_);
   while (!in_doubt_.empty()) lose(in_doubt_.pop(), ending_);
   due_ = 0;
+  update_statistics();
   enter(State::kEnded);
   user_->on_ended();
 }

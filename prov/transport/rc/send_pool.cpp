@@ -4,13 +4,14 @@
 #include <new>
 
 #include "base/log.hpp"
+#include "transport/rc/interface.hpp"
 
 namespace weft::rc {
 
-SendPool::SendPool(Domain& domain, const verbs::PathEvents& events, const Geometry& geometry)
+SendPool::SendPool(Domain& domain, Interface& interface, const Geometry& geometry)
     : slots_(geometry.send_slots),
       domain_(domain),
-      events_(events),
+      interface_(interface),
       total_slots_(geometry.send_slots),
       receives_(static_cast<int>(geometry.receive_capacity)),
       added_slots_(geometry.spare_slots),
@@ -73,7 +74,7 @@ void SendPool::note_stalled_buffers(size_t count) {
   const int entries = receives_ + total_slots_ + added_slots_;
   const int more = std::min(entries / 2, domain_.port().device.max_cqe - entries);
   if (more <= 0 || resizing_failed_) return false;
-  if (!events_.queue().resize(entries + more)) {
+  if (!interface_.resize_queues(entries + more)) {
     WEFT_WARN("%s can't enlarge a CQ of %d entries, so peers that don't poll may delay others",
               domain_.port().name.c_str(), entries);
     resizing_failed_ = true;

@@ -9,10 +9,11 @@
 #include "base/pool.hpp"
 #include "transport/rc/geometry.hpp"
 #include "transport/rc/packet.hpp"
-#include "verbs/path_events.hpp"
 #include "verbs/port.hpp"
 
 namespace weft::rc {
+
+class Interface;
 
 /// A peer that doesn't poll keeps whatever was posted toward it, for as long as it likes. So a
 /// lane takes only a share of what is free, and is guaranteed a little beyond its share. The
@@ -25,8 +26,8 @@ class SendPool : Immovable {
   /// Requests under one doorbell.
   static constexpr size_t kChainLimit = 16;
 
-  /// The CQ of `events` is to have room for the geometry's slots and receives.
-  SendPool(Domain& domain, const verbs::PathEvents& events, const Geometry& geometry);
+  /// Every CQ of the interface is to have room for the geometry's slots and receives.
+  SendPool(Domain& domain, Interface& interface, const Geometry& geometry);
 
   size_t inline_limit() const { return inline_limit_; }
   memory::BufferPool& buffers() { return buffers_; }
@@ -36,6 +37,11 @@ class SendPool : Immovable {
   /// No lane's share limits these, so an acknowledgement never waits for the buffers of its data.
   memory::Buffer* take_small_buffer();
   void give_small_buffer(memory::Buffer& buffer) { small_buffers_.give(buffer); }
+  /// The lkey of the packet's buffer on a spare rail.
+  Result<uint32_t> key_on(uint8_t rail, const Packet& packet) {
+    return (packet.is_small_send() ? small_buffers_ : buffers_)
+        .key_on(rail, domain_.protection(rail), *packet.buffer);
+  }
 
   /// Whether a lane that holds `held` buffers may take another.
   bool has_buffer_for(uint32_t held) {
@@ -104,10 +110,11 @@ class SendPool : Immovable {
     return &chain_[0].work;
   }
 
-  void chain(Packet& packet, bool signalled) {
+  ibv_send_wr& chain(Packet& packet, bool signalled) {
     Request& request = chain_[chained_];
     if (chained_++ != 0) (&request - 1)->work.next = &request.work;
     describe(request, packet, signalled);
+    return request.work;
   }
   bool chain_is_full() const { return chained_ == kChainLimit; }
   /// Null if the chain is empty. It starts a new one.
@@ -150,7 +157,7 @@ class SendPool : Immovable {
   ibv_send_wr* refused_ = nullptr;
 
   Domain& domain_;
-  const verbs::PathEvents& events_;
+  Interface& interface_;
   int total_slots_;
   int receives_;
   int added_slots_;

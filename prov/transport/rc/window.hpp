@@ -15,7 +15,7 @@ struct Fresh;
 struct Widened;
 class Window;
 
-/// Shares an interface's spare buffers among the links that are busy. Every other link keeps a few.
+/// Shares a rail's spare buffers among the links that are busy. Every other link keeps a few.
 class Windows : Immovable {
  public:
   /// `depth` is what the ring starts with, and `deepest` the device's limit for a link's own queue.

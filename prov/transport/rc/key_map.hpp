@@ -1,0 +1,71 @@
+// A lane's log names memory by the keys of the two homes. On any other route, a link looks ours up
+// in its rail's registration cache, and asks the peer once for each of the peer's.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <unordered_map>
+
+#include "memory/registration_cache.hpp"
+#include "transport/rc/extension.hpp"
+
+namespace weft::rc {
+
+class KeyMap : Immovable {
+ public:
+  struct Transfer {
+    bool operator==(const Transfer&) const = default;
+
+    uint64_t local;  ///< Zero if it goes through the lane's own memory.
+    uint64_t remote;
+    uint64_t length;
+    uint32_t remote_key;
+    bool is_read;
+  };
+
+  /// `cache` is that of the route's own rail.
+  KeyMap(Route route, memory::RegistrationCache& cache) : route_(route), cache_(cache) {}
+
+  /// Finds the keys of the transfer that is to be posted next. False if the peer must answer first.
+  Result<bool> prepare(const Transfer& transfer) noexcept;
+  /// Puts them into its work request.
+  void apply(ibv_send_wr& request, bool is_own_memory) const;
+
+  /// Call it for every request of the link.
+  void note_posted() { ++posted_; }
+  /// Lets go of what only retired requests needed. `outstanding` are not retired yet.
+  void release(uint32_t outstanding);
+  /// Whether the lane should keep ticking.
+  bool is_waiting() const { return asked_.has_value() || !holds_.empty(); }
+  bool awaits_grant() const { return asked_.has_value(); }
+
+  /// May throw std::bad_alloc.
+  void on_grant(const KeyGrant& grant);
+
+  // What the lane has yet to post. An end waits for only one key at a time, so the latest counts.
+  std::optional<KeyQuery> query_due;
+  std::optional<KeyGrant> grant_due;
+
+ private:
+  /// Clients that register for each operation would otherwise fill memory with closed keys.
+  static constexpr size_t kMostGrants = 4096;
+
+  struct Hold {
+    uint64_t request;  // Its number on the link.
+    memory::Registration registration;
+  };
+
+  Result<bool> find_remote_key(const Transfer& transfer);
+
+  Route route_;
+  memory::RegistrationCache& cache_;
+  std::unordered_map<uint32_t, KeyGrant> grants_;
+  std::optional<Transfer> asked_;     // For which a query is out, and
+  std::optional<Transfer> answered_;  // for which a grant has just come.
+  std::deque<Hold> holds_;
+  uint64_t posted_ = 0;
+  uint32_t local_key_ = 0;
+  uint32_t remote_key_ = 0;
+};
+
+}  // namespace weft::rc

@@ -1,0 +1,84 @@
+#include "transport/rc/router.hpp"
+
+#include <algorithm>
+
+namespace weft::rc {
+namespace {
+
+/// Home must answer two scouts this far apart. It doubles with each relapse, so a port that flaps
+/// is soon left alone.
+constexpr Milliseconds kFirstHoldDown = 1000;
+constexpr uint8_t kMostRelapses = 6;
+constexpr Milliseconds kRelapseTime = 60'000;
+constexpr uint8_t kMostMisses = 5;
+
+}  // namespace
+
+Address Router::destination(const Address& home) const {
+  if (route_.peer == 0) return home;
+  const Address& spare = table_->peer().rails[route_.peer].address;
+  return spare.port() != 0 ? spare : spare.with_port(home.port());
+}
+
+void Router::choose(unsigned own_down) {
+  // The peer may have called from a rail that it has yet to announce.
+  const bool is_known =
+      route_.peer == 0 || (table_ != nullptr && route_.peer < table_->peer().rails.size() &&
+                           table_->peer().rails[route_.peer].address);
+  if (!is_known) take({});
+  if (!is_up(route_, own_down, peer_down_)) leave(own_down);
+}
+
+void Router::take(Route route) {
+  if (route_.is_home() && !route.is_home()) {
+    const bool is_relapse = returned_at_ != 0 && now() - returned_at_ < kRelapseTime;
+    relapses_ = is_relapse ? std::min<uint8_t>(relapses_ + 1, kMostRelapses) : 0;
+    restart_scouts();
+  }
+  route_ = route;
+}
+
+void Router::arrive(Route route) {
+  peer_down_ &= ~(1U << route.peer);
+  take(route);
+}
+
+bool Router::leave(unsigned own_down) {
+  if (!has_choice()) return false;
+  const auto other = std::ranges::find_if(table_->routes(), [&](Route each) {
+    return each != route_ && is_up(each, own_down, peer_down_);
+  });
+  if (other != table_->routes().end()) take(*other);
+  return other != table_->routes().end();
+}
+
+void Router::advance(unsigned own_down) {
+  if (!has_choice()) return take({});
+  // Without a link, nothing tells us that a port of the peer's is back.
+  peer_down_ = 0;
+  const std::vector<RatedRoute>& routes = table_->routes();
+  const size_t present =
+      std::ranges::find_if(routes, [this](Route each) { return each == route_; }) - routes.begin();
+  for (size_t step = 1; step <= routes.size(); ++step) {
+    const Route next = routes[(std::min(present, routes.size() - 1) + step) % routes.size()];
+    if (is_up(next, own_down, 0)) return take(next);
+  }
+}
+
+void Router::go_home() {
+  returned_at_ = now();
+  arrive({});
+}
+
+Milliseconds Router::note_scout() {
+  if (misses_ != 0) was_home_reached_ = false;
+  misses_ = std::min<uint8_t>(misses_ + 1, kMostMisses);
+  return kFirstScoutPause << (misses_ - 1);
+}
+
+Milliseconds Router::note_home_reached() {
+  misses_ = 0;
+  return std::exchange(was_home_reached_, true) ? 0 : kFirstHoldDown << relapses_;
+}
+
+}  // namespace weft::rc

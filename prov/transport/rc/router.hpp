@@ -1,0 +1,70 @@
+// The route on which a connector calls its peer next, and when it is time to go home again.
+#pragma once
+
+#include <memory>
+
+#include "base/clock.hpp"
+#include "transport/rc/route_table.hpp"
+
+namespace weft::rc {
+
+/// Used under the control mutex. Each `own_down` has a bit for each of our rails.
+class Router {
+ public:
+  /// Between scouts that don't get through. It doubles, since on InfiniBand each is a query to the
+  /// subnet manager.
+  static constexpr Milliseconds kFirstScoutPause = 1000;
+
+  /// Without a table there is only the way home.
+  explicit Router(std::shared_ptr<const RouteTable> table, Route route = {})
+      : table_(std::move(table)), route_(route) {}
+
+  const std::shared_ptr<const RouteTable>& table() const { return table_; }
+  void set_table(std::shared_ptr<const RouteTable> table) { table_ = std::move(table); }
+  bool has_choice() const { return may_move_ && table_ != nullptr && table_->routes().size() > 1; }
+  /// The peer knows nothing of rails.
+  void stay_home() { may_move_ = false; }
+  unsigned peer_down() const { return peer_down_; }
+  void set_peer_down(uint8_t rails) { peer_down_ = rails; }
+
+  Route route() const { return route_; }
+  bool is_last() const { return !has_choice() || table_->routes().back() == route_; }
+  /// After choose(): where the peer listens on this route. `home` is its own address.
+  Address destination(const Address& home) const;
+
+  /// Before a call: keeps to the route, unless it is known not to work.
+  void choose(unsigned own_down);
+  /// A link has been made on this route, by either end.
+  void arrive(Route route);
+  /// The route has failed, so the best of the others that are up is next. False if there is none.
+  bool leave(unsigned own_down);
+  /// A call has failed, so the one after it is next.
+  void advance(unsigned own_down);
+  void go_home();
+
+  // While it is away, a scout calls home from time to time.
+
+  /// One is leaving now. The result is the time until the next, should it not get through.
+  Milliseconds note_scout();
+  /// It has got through. The result is the time until the next, or zero if home has now worked for
+  /// long enough.
+  Milliseconds note_home_reached();
+  void restart_scouts() {
+    misses_ = 0;
+    was_home_reached_ = false;
+  }
+
+ private:
+  void take(Route route);
+
+  std::shared_ptr<const RouteTable> table_;
+  Milliseconds returned_at_ = 0;
+  Route route_;
+  uint8_t peer_down_ = 0;  // As the peer has told us.
+  uint8_t relapses_ = 0;   // Times in a row that home has failed soon after a return.
+  uint8_t misses_ = 0;     // Scouts since the last that got through, the latest included.
+  bool was_home_reached_ = false;
+  bool may_move_ = true;
+};
+
+}  // namespace weft::rc

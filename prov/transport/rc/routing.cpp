@@ -1,0 +1,149 @@
+// A connector's choice of route: when a failed call ends the session and when it only rules a route
+// out, and how the way home is found again.
+#include <new>
+
+#include "transport/rc/interface.hpp"
+#include "transport/rc/listener.hpp"
+
+namespace weft::rc {
+namespace {
+
+/// Whether somebody has answered that the peer isn't there, or can never be talked to.
+bool is_denial(Error error) {
+  switch (error.code()) {
+    case FI_WEFT_E_NO_LISTENER:
+    case FI_WEFT_E_PEER_RESTARTED:
+    case FI_WEFT_E_PROTOCOL_MISMATCH:
+    case FI_WEFT_E_WIRE_VERSION:
+    case FI_WEFT_E_MALFORMED:
+    case FI_WEFT_E_NO_SUCH_CONTEXT:
+    case FI_WEFT_E_INVALID_ARGUMENT:
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+unsigned Connector::down_rails() const { return factory_.interface().down_rails(); }
+
+bool Connector::announces() const {
+  return terms_.has_rails && !key_.is_bulk() && factory_.listener().rails().rails.size() > 1;
+}
+
+void Connector::learn_rails(Announcement& announcement) {
+  router_.set_table(factory_.listener().learn_routes(key_.peer, std::move(announcement.list)));
+  router_.set_peer_down(announcement.down);
+  if (terms_.flush_address == 0) terms_.flush_address = announcement.flush_address;
+  review_route();
+  for (const Route route : router_.table()->routes()) {
+    if (is_up(route, 0, announcement.down)) continue;
+    for (const bool is_caller : {false, true}) {
+      Connector* bulk = factory_.listener().find(key_.for_bulk(route, is_caller));
+      if (bulk != nullptr) bulk->end(Error(FI_WEFT_E_PORT_DOWN));
+    }
+  }
+}
+
+// It takes the session's names, so that it can't reach another process at the same address.
+void Connector::serve(const Connector& session, Route route) {
+  incarnation_ = session.incarnation_;
+  peer_incarnation_ = session.peer_incarnation_;
+  terms_ = session.terms_;
+  router_ = Router(session.router_.table(), route);
+}
+
+// ---- Leaving a route
+
+/// Whether the failure of a call ends the session.
+bool Connector::is_conclusive(Error error) {
+  const bool has_no_listener = error.code() == FI_WEFT_E_NO_LISTENER;
+  const bool is_patient = patience_ == Patience::kUntilTimeout;
+  if (has_no_listener && peer_incarnation_ == 0 && is_patient) return false;
+  if (!router_.has_choice()) return is_denial(error) || !is_patient;
+  // A stranger may have the address of a spare, on another network with the same numbers. And a
+  // host whose iWARP device has been removed still answers, for its other ports' listeners too.
+  const Route route = router_.route();
+  if (peer_incarnation_ != 0) {
+    return is_denial(error) &&
+           ((route.peer == 0 && !has_no_listener) || std::exchange(has_been_denied_, true));
+  }
+  const bool is_peers_word = route.is_home() || (route.peer == 0 && has_no_listener);
+  return (is_denial(error) && is_peers_word) || (!is_patient && router_.is_last());
+}
+
+/// After a turn without an answer. Where hosts are only overrun, another route would do no better.
+bool Connector::should_try_another_route() const {
+  if (is_introducing_ || !router_.has_choice()) return key_.is_bulk();
+  const bool is_doubtful = key_.is_bulk() || !router_.route().is_home() ||
+                           (!has_had_link_ && !router_.table()->homes_share_subnet());
+  return is_doubtful || budget().is_stuck(attempt_->place);
+}
+
+void Connector::review_route() {
+  if (state_ == State::kEnded) return;
+  const Route route = router_.route();
+  if (is_up(route, down_rails(), router_.peer_down())) {
+    if (route.is_home() || key_.is_bulk() || live_ == nullptr ||
+        live_->connection.state() != Connection::State::kEstablished)
+      return;
+    router_.restart_scouts();
+    homeward_ = Homeward::kNotYet;
+    return timer_.start(0);
+  }
+  const Error port_down(FI_WEFT_E_PORT_DOWN);
+  if (key_.is_bulk()) return end(port_down);
+  if (is_introducing_ || !router_.leave(down_rails())) {
+    if (const Error failure = factory_.interface().rail(route.own).posted_failure()) end(failure);
+  } else if (live_ != nullptr) {
+    drop(*live_);
+  } else if (state_ == State::kDialing) {
+    on_attempt_failed(port_down, true);
+  }
+}
+
+void Connector::leave_route(const Link& link) {
+  const auto lock = factory_.interface().lock_control();
+  if (&link == live_ && !key_.is_bulk() && link.route == router_.route())
+    router_.leave(down_rails());
+}
+
+// ---- Going home. A scout is a bulk lane on that route, which ends as soon as it has connected.
+
+// Only the worker frees a lane, so scouts mustn't go out while it makes no progress.
+bool Connector::send_scout() {
+  const Homeward due = std::exchange(homeward_, Homeward::kNotYet);
+  if (due == Homeward::kNotYet || state_ != State::kLinked || live_->route.is_home() ||
+      !factory_.is_accepting() || !is_up({}, down_rails(), router_.peer_down()))
+    return false;
+  if (due == Homeward::kProven) return true;
+  timer_.start(router_.note_scout());
+  try {
+    if (factory_.listener().find(key_.for_bulk({}, true)) == nullptr) factory_.connect_scout(*this);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it counts as one that failed.
+  }
+  return false;
+}
+
+// The scout's callee waits for it to hang up.
+void Connector::on_home_reached() {
+  if (key_ != key_.for_bulk({}, true)) return;
+  end(Error(FI_WEFT_E_CANCELED));
+  Connector* session = factory_.listener().find(key_.of_session());
+  if (session == nullptr || session->live_ == nullptr || session->live_->route.is_home() ||
+      session->live_->connection.state() != Connection::State::kEstablished)
+    return;
+  if (const Milliseconds pause = session->router_.note_home_reached(); pause != 0)
+    return session->timer_.start(pause);
+  session->timer_.stop();
+  session->homeward_ = Homeward::kProven;
+  factory_.interface().post_news(*session);
+}
+
+void Connector::go_home() {
+  const auto lock = factory_.interface().lock_control();
+  router_.go_home();
+}
+
+}  // namespace weft::rc
