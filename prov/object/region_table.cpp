@@ -38,9 +38,9 @@ RegionTable::RegionTable(const fi_info& info)
 
 Result<RegionTable::Target> RegionTable::resolve(uint64_t key, uint64_t address, uint64_t length,
                                                  uint64_t rights) const {
-  MemoryRegion* found = with_key(key);
-  if (found == nullptr) return fail(FI_WEFT_E_REMOTE_ACCESS);
-  MemoryRegion& region = *found;
+  const auto found = by_key_.find(key);
+  if (found == by_key_.end()) return fail(FI_WEFT_E_REMOTE_ACCESS);
+  MemoryRegion& region = *found->second;
   const auto start = reinterpret_cast<uintptr_t>(region.start());
   const uint64_t offset = has(FI_MR_VIRT_ADDR) ? address - start : address;
   if ((region.access() & rights) != rights || offset > region.length() ||
@@ -48,6 +48,11 @@ Result<RegionTable::Target> RegionTable::resolve(uint64_t key, uint64_t address,
     return fail(FI_WEFT_E_REMOTE_ACCESS);
   }
   return Target{reinterpret_cast<std::byte*>(start + offset), &region};
+}
+
+MemoryRegion* RegionTable::with_key(uint64_t key) const {
+  const auto found = by_key_.find(key);
+  return found != by_key_.end() ? found->second : nullptr;
 }
 
 MemoryRegion* RegionTable::find(const void* descriptor) const {

@@ -39,10 +39,7 @@ class RegionTable {
   Result<Target> resolve(uint64_t key, uint64_t address, uint64_t length, uint64_t rights) const;
 
   /// Null unless an open region with remote rights has the key.
-  MemoryRegion* with_key(uint64_t key) const {
-    const auto found = by_key_.find(key);
-    return found != by_key_.end() ? found->second : nullptr;
-  }
+  MemoryRegion* with_key(uint64_t key) const;
 
   /// Null unless `descriptor` is an open region's. Without FI_MR_LOCAL it may be anything at all.
   MemoryRegion* find(const void* descriptor) const;

@@ -135,7 +135,7 @@ void AtomicRequest::release_buffer() {
 // ---- The target
 
 [[gnu::flatten]] Result<> on_atomic(Peer& peer, wire::Bytes bytes) {
-  const wire::Frame frame = WEFT_TRY(wire::parse(bytes));
+  const wire::Frame frame = WEFT_TRY(wire::parse_atomic(bytes));
   if (WEFT_TRY(operand_size(frame)) != frame.payload.size()) return fail(FI_WEFT_E_MALFORMED);
   const auto [family, type, operation, iov_count, reserved] = frame.atomic;
   const size_t length = frame.iov_length;

@@ -22,6 +22,11 @@ Result<> take_iov(Frame& frame, Bytes& bytes, size_t count) {
   return {};
 }
 
+Result<> take_atomic(Frame& frame, Bytes& bytes) {
+  frame.atomic = WEFT_TRY(take<Atomic>(bytes));
+  return take_iov(frame, bytes, frame.atomic.iov_count);
+}
+
 Result<> take_offers(Frame& frame, Bytes bytes) {
   frame.iov = {reinterpret_cast<const RemoteIov*>(bytes.data()), bytes.size() / sizeof(RemoteIov)};
   frame.iov_length = frame.extent.length;
@@ -59,8 +64,7 @@ Result<> take_body(Frame& frame, Bytes& bytes) {
       WEFT_TRY(take_iov(frame, bytes, bytes.size() / sizeof(RemoteIov)));
       break;
     case Type::kAtomic:
-      frame.atomic = WEFT_TRY(take<Atomic>(bytes));
-      return take_iov(frame, bytes, frame.atomic.iov_count);
+      return take_atomic(frame, bytes);
     default:
       break;
   }
@@ -73,6 +77,13 @@ Result<> take_body(Frame& frame, Bytes& bytes) {
   Frame frame;
   frame.header = WEFT_TRY(take<Header>(bytes));
   WEFT_TRY(take_body(frame, bytes));
+  frame.payload = bytes;
+  return frame;
+}
+
+Result<Frame> parse_atomic(Bytes bytes) {
+  Frame frame = {.header = WEFT_TRY(take<Header>(bytes))};
+  WEFT_TRY(take_atomic(frame, bytes));
   frame.payload = bytes;
   return frame;
 }

@@ -81,6 +81,8 @@ struct Frame {
 /// Fails with FI_WEFT_E_MALFORMED, and logs nothing.
 Result<Frame> parse(Bytes bytes);
 Result<Frame> parse(const Header& header, Bytes rest);
+/// The same for a frame that is known to be an atomic.
+Result<Frame> parse_atomic(Bytes bytes);
 
 /// A fixed part and then remote buffers, as they travel.
 template <typename Head, size_t kLimit = kRemoteIovLimit>
