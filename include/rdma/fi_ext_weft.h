@@ -157,7 +157,7 @@ struct fi_weft_traffic {
 struct fi_weft_rail {
   char name[72];  /* of the port, as a domain is named */
   uint64_t speed; /* in bits a second, or 0 if unknown */
-  uint64_t bytes; /* of the work requests posted on it; a rendezvous counts at its receiver */
+  uint64_t bytes; /* sent, written and read through it; a rendezvous counts at its receiver */
 };
 
 /* Later releases only append to this, and fi_getopt fills as much as the caller has room for. */

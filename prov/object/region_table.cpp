@@ -36,8 +36,9 @@ bool is_remote(const MemoryRegion& region) {
 RegionTable::RegionTable(const fi_info& info)
     : mode_(mode_of(info)), key_size_(key_size_of(info)) {}
 
-Result<RegionTable::Target> RegionTable::resolve(uint64_t key, uint64_t address, uint64_t length,
-                                                 uint64_t rights) const {
+[[gnu::flatten]] Result<RegionTable::Target> RegionTable::resolve(uint64_t key, uint64_t address,
+                                                                  uint64_t length,
+                                                                  uint64_t rights) const {
   const auto found = by_key_.find(key);
   if (found == by_key_.end()) return fail(FI_WEFT_E_REMOTE_ACCESS);
   MemoryRegion& region = *found->second;

@@ -36,7 +36,7 @@ inline bool EndpointContext::try_send_over(const void* buffer, size_t length, fi
     return false;
 
   const bool is_inline = kIsShort || sizeof(wire::Header) + length <= lane->terms().inline_size;
-  count(is_inline ? statistics_.sent_inline : statistics_.sent_buffered, length);
+  count(is_inline ? short_inline_sends_ : short_buffered_sends_, length);
   device.template send_reserved<kIsShort>(*room, header, buffer, length, flags,
                                           skips_counter ? nullptr : send_counter_, context);
   return true;

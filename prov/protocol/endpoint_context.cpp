@@ -214,10 +214,14 @@ void EndpointContext::on_rail(uint8_t rail, bool works) const {
 fi_weft_statistics EndpointContext::read_statistics() const {
   worker_->interface().update_statistics();
   fi_weft_statistics statistics = statistics_;
-  for (fi_weft_traffic* traffic : {&statistics.sent_inline, &statistics.shm_sent}) {
-    traffic->messages += short_local_sends_.messages;
-    traffic->bytes += short_local_sends_.bytes;
-  }
+  const auto add = [](fi_weft_traffic& total, const fi_weft_traffic& part) {
+    total = {total.messages + part.messages, total.bytes + part.bytes};
+  };
+  add(statistics.sent_inline, short_inline_sends_);
+  add(statistics.sent_buffered, short_buffered_sends_);
+  add(statistics.sent_inline, short_local_sends_);
+  add(statistics.shm_sent, short_local_sends_);
+  statistics.rails[0].bytes += short_inline_sends_.bytes + short_buffered_sends_.bytes;
   statistics.unmatched_peak = worker_->receives().peak_messages();
   statistics.unmatched_bytes_peak = worker_->receives().peak_bytes();
   statistics.cache_hits = worker_->domain().caches().hits();

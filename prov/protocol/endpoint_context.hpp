@@ -190,7 +190,10 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   CompletionQueue* transmit_queue_ = nullptr;
   CompletionQueue* receive_queue_ = nullptr;
   std::shared_ptr<Worker> worker_;
-  fi_weft_traffic short_local_sends_ = {};  // They count as inline and as shm_sent.
+  // The short path counts a send once, and read_statistics() adds it wherever it belongs.
+  fi_weft_traffic short_inline_sends_ = {};
+  fi_weft_traffic short_buffered_sends_ = {};
+  fi_weft_traffic short_local_sends_ = {};
   fi_weft_statistics statistics_ = {};
 
   transport::LaneFactory& lanes_;

@@ -13,7 +13,8 @@ test_unit_memory_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=poll,--wrap=read,--wrap=fo
 check_PROGRAMS += test/unit/wire
 TESTS += test/unit/wire
 test_unit_wire_SOURCES = test/unit/wire.cpp prov/protocol/arithmetic.cpp prov/transport/rc/handshake.cpp \
-  prov/protocol/wire.cpp prov/base/error.cpp prov/base/log.cpp
+  prov/transport/rc/extension.cpp prov/protocol/wire.cpp prov/base/address.cpp prov/base/error.cpp \
+  prov/base/log.cpp
 test_unit_wire_LDADD = $(CMOCKA_LIBS) $(FABRIC_LIBS)
 test_unit_wire_LDFLAGS = $(TEST_LDFLAGS)
 check_PROGRAMS += test/unit/matcher
@@ -28,7 +29,7 @@ test_unit_objects_LDFLAGS = $(TEST_LDFLAGS) -Wl,--wrap=malloc
 check_PROGRAMS += test/unit/base
 TESTS += test/unit/base
 test_unit_base_SOURCES = test/unit/faults.cpp test/unit/resolve.cpp test/unit/settings.cpp \
-  test/unit/preference.cpp test/unit/topology.cpp
+  test/unit/preference.cpp test/unit/routes.cpp test/unit/topology.cpp
 test_unit_base_LDADD = prov/libweft.la $(API_SUPPORT)
 check_PROGRAMS += test/unit/protocol
 TESTS += test/unit/protocol

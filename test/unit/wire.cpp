@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "protocol/arithmetic.hpp"
+#include "transport/rc/extension.hpp"
 #include "transport/rc/handshake.hpp"
 
 extern "C" {
@@ -74,6 +75,59 @@ void an_introduction_has_its_bytes(void** /*state*/) {
                        .application_data = three_letters()};
   assert_bytes(PrivateData(hello).bytes(), golden);
   assert_bytes(PrivateData(parse_hello(from_hexadecimal(golden)).value()).bytes(), golden);
+}
+
+weft::Address ipv4(uint8_t last, uint16_t port = 0) {
+  const sockaddr_in any = {.sin_family = AF_INET};
+  return weft::Address::from(&any)->with_host({192, 0, 2, last}).with_port(port);
+}
+
+void a_request_from_a_spare_has_its_bytes(void** /*state*/) {
+  const char* golden =
+      "f757 01 80  2800 0100  00100000  00 00 00 51  0900000000000000  3412 070200c0 0000  05000000"
+      "44332211  c0000201 00000000 00000000 00000000";
+  const Hello hello = {.port = 1,
+                       .buffer_size = 4096,
+                       .incarnation = 9,
+                       .epoch = 5,
+                       .flush_target = FlushTarget{0, 0x11223344},
+                       .has_rails = true,
+                       .route = {1, 2},
+                       .home = ipv4(1).padded_host(),
+                       .callee = short_name(ipv4(7, 0x1234))};
+  assert_bytes(PrivateData(hello).bytes(), golden);
+  const Hello parsed = parse_hello(from_hexadecimal(golden)).value();
+  assert_int_equal(parsed.peer_incarnation, 0);
+  assert_bytes(PrivateData(parsed).bytes(), golden);
+}
+
+void assert_extension(const auto& message, const char* golden) {
+  const ExtensionBytes bytes = encode(message);
+  assert_bytes({bytes.data(), bytes.size()}, golden);
+  Golden given = from_hexadecimal(golden);
+  assert_true(parse_extension(given, ipv4(9)).value() == Extension(message));
+  given.emplace_back();
+  assert_int_equal(refusal(parse_extension(given, ipv4(9))), FI_WEFT_E_MALFORMED);
+  given.resize(given.size() - 2);
+  assert_int_equal(refusal(parse_extension(given, ipv4(9))), FI_WEFT_E_MALFORMED);
+}
+
+void extensions_have_their_bytes(void** /*state*/) {
+  const RailList list = {{{ipv4(1), 24, 100'000}, {}, {ipv4(2, 0x1234), 16, 0}}, 2};
+  assert_extension(Announcement{list, 4, 0x1000},
+                   "00 03 04 02 0010000000000000"
+                   "c0000201 000000000000000000000000 0000 18 01 a0860100"
+                   "00000000 000000000000000000000000 0000 00 00 00000000"
+                   "c0000202 000000000000000000000000 3412 10 01 00000000");
+  assert_extension(KeyQuery{0x01020304}, "01 04030201");
+  const KeyGrant grant = {1, 2, false, true, 0x3000, 0x400};
+  assert_extension(grant, "02 02 01000000 02000000 0030000000000000 0004000000000000");
+  for (const char* bad :
+       {"03", "00 00 00 02 0000000000000000", "00 09 00 02 0000000000000000",
+        "00 01 00 00 0000000000000000 c0000201 000000000000000000000000 0000 18 01 00000000",
+        "00 01 00 02 0000000000000000 c0000201 000000000000000000000000 0000 21 01 00000000",
+        "00 01 00 02 0000000000000000 c0000201 000000000000000000000000 0000 18 00 00000000"})
+    assert_int_equal(refusal(parse_extension(from_hexadecimal(bad), ipv4(9))), FI_WEFT_E_MALFORMED);
 }
 
 void a_rejection_has_its_bytes(void** /*state*/) {
@@ -221,6 +275,21 @@ void frames_that_break_a_rule_are_refused(void** /*state*/) {
   }
 }
 
+void a_striped_rts_offers_the_whole_payload_on_each_rail(void** /*state*/) {
+  const auto rts = [](const char* offer, int count) {
+    std::string body = "0001000000000000 0700000000000000";
+    while (count-- > 0) body += offer;
+    return from_hexadecimal("83000000 00000000 0000000000000000" + body);
+  };
+  const char* offer = "0010000000000000 0001000000000000 44332211 05000080";
+  const Golden eight = rts(offer, 8);
+  assert_int_equal(wire::parse(eight).value().iov.back().key, wire::rail_key(5, 0x11223344));
+  for (const Golden& bytes :
+       {rts(offer, 0), rts(offer, 9), rts("0010000000000000 ff00000000000000 44332211 05000080", 1),
+        rts("0010000000000000 0001000000000000 44332211 05000000", 1)})
+    assert_int_equal(refusal(wire::parse(bytes)), FI_WEFT_E_MALFORMED);
+}
+
 void elements_are_little_endian_part_by_part(void** /*state*/) {
   uint32_t integers[] = {0x01020304, 0x05060708};
   swap_atomic_bytes(FI_UINT32, 2, reinterpret_cast<std::byte*>(integers));
@@ -236,6 +305,9 @@ int main() {
   const CMUnitTest tests[] = {
       cmocka_unit_test(a_hello_has_its_bytes),
       cmocka_unit_test(an_introduction_has_its_bytes),
+      cmocka_unit_test(a_request_from_a_spare_has_its_bytes),
+      cmocka_unit_test(extensions_have_their_bytes),
+      cmocka_unit_test(a_striped_rts_offers_the_whole_payload_on_each_rail),
       cmocka_unit_test(a_rejection_has_its_bytes),
       cmocka_unit_test(a_hello_is_checked_field_by_field),
       cmocka_unit_test(a_header_has_its_bytes),

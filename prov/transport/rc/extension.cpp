@@ -80,7 +80,8 @@ Result<Extension> take_extension(wire::Bytes& bytes, const Address& like) {
 
 }  // namespace
 
-ExtensionBytes encode(const RailList& list, uint8_t down, uint64_t flush_address) {
+ExtensionBytes encode(const Announcement& announcement) {
+  const auto& [list, down, flush_address] = announcement;
   ExtensionBytes bytes;
   append(
       bytes, Code::kAnnouncement,

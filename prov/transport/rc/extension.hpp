@@ -41,12 +41,11 @@ using Extension = std::variant<Announcement, KeyQuery, KeyGrant>;
 /// With its header, the longest still takes no large buffer.
 using ExtensionBytes = boost::container::static_vector<std::byte, 208>;
 
-ExtensionBytes encode(const RailList& list, uint8_t down, uint64_t flush_address);
+ExtensionBytes encode(const Announcement& announcement);
 ExtensionBytes encode(const KeyQuery& query);
 ExtensionBytes encode(const KeyGrant& grant);
 
-/// Its addresses are of the family of `like`. Fails with FI_WEFT_E_MALFORMED, logs nothing, and may
-/// throw std::bad_alloc.
+/// Its addresses are of the family of `like`. Fails with FI_WEFT_E_MALFORMED, and logs nothing.
 Result<Extension> parse_extension(wire::Bytes bytes, const Address& like);
 
 /// Whether a frame that we made is a query or a grant, which mean nothing on another link.

@@ -84,8 +84,9 @@ void Lane::post_extensions() {
   if (queue_pair_ == nullptr || state_ != State::kReady || (due_ & kResume) != 0) return;
   // An earlier announcement may still be waiting to be replayed.
   if ((due_ & kAnnouncement) != 0 && replay_.empty() &&
-      post_extension(encode(connector_.factory().listener().rails(), interface().down_rails(),
-                            interface().flush_page().address())))
+      post_extension(
+          encode(Announcement{connector_.factory().listener().rails(), interface().down_rails(),
+                              interface().flush_page().address()})))
     due_ &= ~kAnnouncement;
   const auto post = [this](auto KeyMap::* due) {
     if (queue_pair_ == nullptr) return false;

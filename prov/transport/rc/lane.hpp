@@ -289,7 +289,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   uint32_t heard_ = 0;            // The control word of the peer's last frame, with its count.
   ibv_qp* queue_pair_ = nullptr;  // Null unless it is resuming or ready.
   SendPool& pool_;
-  uint64_t bytes_ = 0;  // Posted on the link, and not yet in the statistics.
+  uint64_t bytes_ = 0;  // For the statistics. The caller of send_reserved() does its own counting.
   Fifo<Packet> log_;    // Posted, in order.
   Fifo<Packet, &Packet::next_unacknowledged> unacknowledged_;
 

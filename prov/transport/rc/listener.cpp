@@ -165,7 +165,6 @@ Result<> Listener::listen() {
   const verbs::Port& port = domain_.port();
   const auto own =
       std::ranges::find(port.addresses, address_.with_port(0), &verbs::PortAddress::address);
-  rails_.rails.reserve(doors_.size());
   rails_.rails = {
       describe(port, address_.with_port(0),
                own != port.addresses.end() ? own->prefix_length : 8 * address_.host().size())};

@@ -27,8 +27,8 @@ struct RailAddress {
 struct RailList {
   bool operator==(const RailList&) const = default;
 
-  std::vector<RailAddress> rails;  ///< Never empty.
-  uint8_t width = kMostRails;      ///< The most that are to carry one message.
+  boost::container::static_vector<RailAddress, kMostRails> rails;  ///< Never empty.
+  uint8_t width = kMostRails;  ///< The most that are to carry one message.
 };
 
 class RouteTable {

@@ -51,7 +51,6 @@ inline void Lane::send_reserved(Packet& packet, wire::Header header, const void*
   transport::copy_bytes((kIsShort ? packet.storage : packet.bytes()) + sizeof header, payload,
                         length);
   packet.length = static_cast<uint32_t>(sizeof header + length);
-  bytes_ += sizeof header + length;
   packet.report.flags = flags & (kKindFlags | FI_COMPLETION);
   const auto post_at = [&](Level level) __attribute__((always_inline)) {
     const bool must_drain = level == Level::kNone || (flags & kInjectCall) != 0;
