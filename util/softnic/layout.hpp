@@ -252,7 +252,8 @@ struct Arena {
   }
 
   /// The owner's address for a range of a region, or null unless the key grants all of it.
-  void* translate(uint32_t key, uint32_t pd, uint32_t access, uint64_t iova, uint64_t length) {
+  [[gnu::always_inline]] void* translate(uint32_t key, uint32_t pd, uint32_t access, uint64_t iova,
+                                         uint64_t length) {
     const SharedRegion& region = regions[key % kRegionSlots];
     const uint64_t start = iova - region.iova;
     const uint64_t size = region.length;

@@ -67,9 +67,13 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
   auto& queue = arena.at<ReceiveQueue>(responder.receive_queue);
   auto& cq = arena.at<SharedCq>(responder.receive_cq);
   Receive* receive = queue.next();
-  if (receive == nullptr) return kNotReady;
+  if (receive == nullptr) [[unlikely]] {
+    return kNotReady;
+  }
   Completion* record = visit.reserve(cq);
-  if (record == nullptr) return kGone;
+  if (record == nullptr) [[unlikely]] {
+    return kGone;
+  }
 
   // The targets are listed in place; the stage always has room for that much.
   iovec* targets = cq.targets(cq.tail.load(std::memory_order_relaxed));
@@ -78,12 +82,15 @@ ibv_wc_status copy(decltype(process_vm_writev) move, pid_t pid, Buffers local, B
     if (i == receive->sge_count) return reject(visit, responder, IBV_WC_LOC_LEN_ERR);
     const ibv_sge& sge = receive->sges()[i];
     const uint32_t part = std::min(left, sge.length);
-    if (part == 0) continue;
+    if (part == 0) [[unlikely]] {
+      continue;
+    }
     void* address = arena.translate(sge.lkey, queue.pd, IBV_ACCESS_LOCAL_WRITE, sge.addr, part);
     if (address == nullptr) return reject(visit, responder, IBV_WC_LOC_PROT_ERR);
     targets[used++] = {address, part};
-    staged.start = std::min(staged.start, reinterpret_cast<uintptr_t>(address));
-    staged.end = std::max(staged.end, reinterpret_cast<uintptr_t>(address) + part);
+    const auto start = reinterpret_cast<uintptr_t>(address);
+    if (start < staged.start) staged.start = start;
+    if (start + part > staged.end) staged.end = start + part;
     left -= part;
   }
 
@@ -181,9 +188,11 @@ ibv_wc_status Qp::attempt(const ibv_send_wr& wr, uint64_t length) {
   }
   Visit visit(device_, *peer_, *remote);
   SharedQp& responder = remote->qp(attributes_.dest_qp_num);
-  if (responder.number != attributes_.dest_qp_num) return kGone;
-  if (!can_receive(responder)) return responder.state == IBV_QPS_ERR ? kGone : kSilent;
-  if (responder.remote_number != qp_num) return kGone;
+  // With no hint, the compiler takes all that follows for cold, and inlines none of it.
+  const bool is_ours = responder.number == attributes_.dest_qp_num;
+  if (!is_ours || !can_receive(responder) || responder.remote_number != qp_num) [[unlikely]] {
+    return is_ours && responder.state < IBV_QPS_RTR ? kSilent : kGone;
+  }
 
   const Buffers buffers(packet.data() + 1, used - 1);
   if (!is_send(wr.opcode)) return attempt_one_sided(visit, responder, wr, buffers, length);

@@ -24,6 +24,12 @@ void Visit::announce(Device& device, Peer& host, Offset cq) {
   device.fabric().send(host, {Message::Kind::kCqFired, cq});
 }
 
+void Visit::check_limit(Device& device, Peer& host, Arena& arena, ReceiveQueue& queue) {
+  if (queue.posted.load(std::memory_order_acquire) - queue.consumed >= queue.limit) return;
+  queue.limit = 0;
+  device.fabric().send(host, {Message::Kind::kSrqLimit, arena.offset_of(&queue)});
+}
+
 void Visit::complete_receive(const SharedQp& qp, ibv_wc wc, bool solicited) {
   auto& queue = arena_.at<ReceiveQueue>(qp.receive_queue);
   auto& cq = arena_.at<SharedCq>(qp.receive_cq);

@@ -24,7 +24,7 @@ class Visit {
   explicit Visit(Device& device) : Visit(device, device.fabric().self(), device.arena()) {}
   Visit(const Visit&) = delete;
 
-  ~Visit() {
+  [[gnu::always_inline]] ~Visit() {
     arena_.lock.unlock();
     // Only now, or the thread that this wakes would find the lock taken.
     if (fired_ != 0) [[unlikely]] {
@@ -36,7 +36,7 @@ class Visit {
   pid_t pid() const { return host_.pid; }
 
   /// The place for a CQ's next record. If it is full: null, and the CQ is broken for good.
-  Completion* reserve(SharedCq& cq) {
+  [[gnu::always_inline]] Completion* reserve(SharedCq& cq) {
     const Position tail = cq.tail.load(std::memory_order_relaxed);
     if (tail.entries - cq.known_head.entries >= cq.capacity) [[unlikely]] {
       if (!make_room(device_, host_, arena_, cq)) return nullptr;
@@ -53,7 +53,7 @@ class Visit {
   }
 
   /// Shows the reserved record to the poller.
-  void publish(SharedCq& cq, const Completion& record, bool solicited) {
+  [[gnu::always_inline]] void publish(SharedCq& cq, const Completion& record, bool solicited) {
     const bool urgent = solicited || record.wc.status != IBV_WC_SUCCESS;
     cq.tail.store(cq.tail.load(std::memory_order_relaxed).after(record), std::memory_order_release);
     if (cq.armed == Armed::kNo || (cq.armed == Armed::kSolicited && !urgent)) return;
@@ -78,7 +78,7 @@ class Visit {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     journal.queue = 0;
     if (queue.limit != 0) [[unlikely]] {
-      check_limit(queue);
+      check_limit(device_, host_, arena_, queue);
     }
   }
 
@@ -118,15 +118,11 @@ class Visit {
   [[gnu::cold]] static void finish_journal(Arena& arena);
   [[gnu::cold]] static bool make_room(Device& device, Peer& host, Arena& arena, SharedCq& cq);
   [[gnu::cold]] static void announce(Device& device, Peer& host, Offset cq);
+  [[gnu::cold]] static void check_limit(Device& device, Peer& host, Arena& arena,
+                                        ReceiveQueue& queue);
 
   void enter() {
     if (arena_.lock.lock()) finish_journal(arena_);
-  }
-
-  void check_limit(ReceiveQueue& queue) {
-    if (queue.posted.load(std::memory_order_acquire) - queue.consumed >= queue.limit) return;
-    queue.limit = 0;
-    device_.fabric().send(host_, {Message::Kind::kSrqLimit, arena_.offset_of(&queue)});
   }
 
   Device& device_;
