@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <ctime>
 
+#include "base/clock.hpp"
+
 namespace weft {
 
 inline uint64_t random_number() {
@@ -17,6 +19,11 @@ inline uint64_t random_number() {
   clock_gettime(CLOCK_REALTIME, &time);
   const auto nanoseconds = static_cast<uint64_t>(time.tv_sec * 1'000'000'000 + time.tv_nsec);
   return (nanoseconds << 1) ^ (static_cast<uint64_t>(getpid()) << 40);
+}
+
+/// From half of it to all of it, so that ranks which failed together don't retry together.
+inline Milliseconds jittered(Milliseconds time) {
+  return time - static_cast<Milliseconds>(random_number() % static_cast<uint64_t>(time / 2 + 1));
 }
 
 }  // namespace weft

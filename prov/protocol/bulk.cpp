@@ -56,9 +56,7 @@ bool BulkLane::on_writable() {
 }
 
 void BulkLane::on_complete(transport::Tracker& tracker, Error error) {
-  if (const Error ending = peer_.lane().ending(); error)
-    error = ending ? ending : Error(FI_WEFT_E_REMOTE_ACCESS);
-  lane_->user().on_complete(tracker, error);
+  lane_->user().on_complete(tracker, error ? Error(FI_WEFT_E_REMOTE_ACCESS) : error);
 }
 
 void BulkLane::on_ending() {

@@ -205,8 +205,10 @@ void EndpointContext::report_event(Error error, uint64_t data) const {
   if (plan_.events != nullptr) plan_.events->post_error(*plan_.source, error, data);
 }
 
-void EndpointContext::on_rail(uint8_t rail, bool works) const {
+void EndpointContext::on_rail(uint8_t rail, bool works, bool has_been_used) const {
   if (plan_.events == nullptr || closing_sides_ == kBothSides) return;
+  // A MSG endpoint's EQ may be read by a loop that expects nothing but connection events.
+  if (plan_.addresses == nullptr && !has_been_used) return;
   plan_.events->post(FI_NOTIFY, *plan_.source, plan_.source->context,
                      (works ? FI_WEFT_RAIL_UP : FI_WEFT_RAIL_DOWN) | rail);
 }

@@ -106,7 +106,7 @@ class alignas(kCacheLine) EndpointContext : public DataPath,
   void on_ending(const Peer& peer);
   void on_ended(const Peer& peer);
   void on_failure(Error error);
-  void on_rail(uint8_t rail, bool works) const;
+  void on_rail(uint8_t rail, bool works, bool has_been_used) const;
 
   void report(const Report& report, Error error) const {
     if (!error) [[likely]]

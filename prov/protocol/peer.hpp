@@ -1,6 +1,5 @@
-// A peer: the conversation with one incarnation of another endpoint, over one ordered lane and
-// any bulk lanes. It
-// queues requests for the lane, and hands each frame to the protocol that it belongs to.
+// A peer: the conversation with one incarnation of another endpoint, over one ordered lane and any
+// bulk lanes. It queues requests for the lane, and hands each frame to the protocol that it is for.
 #pragma once
 
 #include <forward_list>

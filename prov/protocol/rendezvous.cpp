@@ -158,12 +158,12 @@ void ReceiveRequest::finish() {
   pins_.release();
   if (stripe_count_ != 0) release_stripes(false);
   const bool has_read = stage == Stage::kReading && !peer->lane().ending();
-  if (has_read && error.code() == FI_WEFT_E_REMOTE_ACCESS) {
+  if (stage == Stage::kReading && error.code() == FI_WEFT_E_REMOTE_ACCESS) {
     // Canceling another message took a key that this one shared, a rail has gone, or the kernel
     // won't let us read a local peer. If it was this one that was canceled, the sender ignores the
     // CTS, and its withdrawal is on the way.
-    error = {};
-    return enter(Stage::kAsking);
+    error = peer->lane().ending();
+    if (!error) return enter(Stage::kAsking);
   }
   if (stage != Stage::kFin) peer->worker().receives().finish(*peer, match, error);
   if (has_read) return enter(Stage::kFin);

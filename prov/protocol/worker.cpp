@@ -36,8 +36,8 @@ Counter* Worker::receive_counter() const {
   return context != nullptr ? context->receive_bindings().receives.get() : nullptr;
 }
 
-void Worker::on_rail(uint8_t rail, bool works) {
-  for (const EndpointContext* context : contexts_) context->on_rail(rail, works);
+void Worker::on_rail(uint8_t rail, bool works, bool has_been_used) {
+  for (const EndpointContext* context : contexts_) context->on_rail(rail, works, has_been_used);
 }
 
 void Worker::on_failure(Error error) {

@@ -42,7 +42,7 @@ class alignas(kCacheLine) Worker : public Driver,
 
  private:
   void on_failure(Error error) override;
-  void on_rail(uint8_t rail, bool works) override;
+  void on_rail(uint8_t rail, bool works, bool has_been_used) override;
   const EndpointContext* receiving_context() const;
 
   ReceiveQueue receives_;

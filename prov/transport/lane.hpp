@@ -237,7 +237,7 @@ class Lane : public Hook<Runnable>, Immovable {
   /// reply fail with FI_WEFT_E_REMOTE_ACCESS unless that route leads to the peer's home.
   virtual RouteSet routes() const { return {RatedRoute()}; }
   /// Makes a lane for gets alone, with the keys of that route's two rails. It ends where another
-  /// would repair itself. May throw std::bad_alloc.
+  /// would repair itself. It makes none while links are scarce. May throw std::bad_alloc.
   virtual void connect_bulk(Route /*route*/, LaneOwner& /*owner*/) {}
   /// A bulk lane has found one of our rails to work toward the peer, or to be dead.
   virtual void note_rail(uint8_t /*rail*/, bool /*works*/) {}
@@ -370,7 +370,7 @@ class InterfaceUser {
   /// The user must abandon every lane.
   virtual void on_failure(Error error) = 0;
   /// A rail has stopped working, toward some peer or altogether, or works again.
-  virtual void on_rail(uint8_t /*rail*/, bool /*works*/) {}
+  virtual void on_rail(uint8_t /*rail*/, bool /*works*/, bool /*has_been_used*/) {}
 
  protected:
   ~InterfaceUser() = default;

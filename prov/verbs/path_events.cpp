@@ -19,13 +19,15 @@ Result<> PathEvents::arm() {
   signal_.clear();
   if (lost_) return {};
   const Result<> armed = queue_.arm();
-  if (!armed) {
-    // An unplugged device's channel is readable for ever. Closing it takes it out of every epoll
-    // set, and putting another file in its place keeps the number ours.
-    dup3(signal_.descriptor(), queue_.descriptor(), O_CLOEXEC);
-    lost_ = true;
-  }
+  if (!armed) give_up();
   return armed;
+}
+
+// An unplugged device's channel is readable for ever, and some drivers arm its CQ without an error.
+// Closing it takes it out of every epoll set, and putting another file in its place keeps the
+// number ours.
+void PathEvents::give_up() {
+  if (!std::exchange(lost_, true)) dup3(signal_.descriptor(), queue_.descriptor(), O_CLOEXEC);
 }
 
 }  // namespace weft::verbs

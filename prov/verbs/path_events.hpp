@@ -29,6 +29,8 @@ class PathEvents {
 
   /// Makes the descriptors unreadable. Poll and look for mail once more afterwards.
   Result<> arm();
+  /// The device has failed, and its channel is to wake nobody again.
+  void give_up();
 
  private:
   CompletionQueue queue_;

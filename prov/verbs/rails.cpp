@@ -50,6 +50,10 @@ const char* objection_to_rail(const Settings& settings, const Port& home, const 
   if (spare.max_inline < home.max_inline ||
       spare.attributes.max_msg_sz < home.attributes.max_msg_sz)
     return "it takes shorter requests than the domain's device";
+  if (spare.device.max_cqe < home.device.max_cqe ||
+      spare.device.max_qp_wr <
+          std::min(home.device.max_qp_wr, static_cast<int>(settings.send_queue) + 2))
+    return "it has shorter queues than the domain's device";
   return nullptr;
 }
 

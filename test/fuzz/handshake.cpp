@@ -54,7 +54,7 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     require(hello->source_context < kContextLimit, "the source context is in range");
   }
   if (const auto rejection = check(parse_rejection, input)) {
-    require(rejection->refusal <= Refusal::kFull, "the refusal is known");
+    require(rejection->refusal <= Refusal::kNotOnThisRail, "the refusal is known");
     require(static_cast<bool>(rejection->error()), "and is an error");
   }
   return 0;

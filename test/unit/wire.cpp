@@ -135,7 +135,7 @@ void a_rejection_has_its_bytes(void** /*state*/) {
   assert_bytes(PrivateData(Rejection{kApplication, three_letters()}).bytes(), "f757010003616263");
   int number = 0;
   for (const Refusal reason : {kApplication, kVersion, kMismatch, kNoSuchContext, kNoSuchSession,
-                               kCrossed, kNotNow, kFull}) {
+                               kCrossed, kNotNow, kFull, kNotOnThisRail}) {
     const std::string golden = "f757 01 0" + std::to_string(number++) + " 00";
     assert_bytes(PrivateData(Rejection{reason}).bytes(), golden);
     assert_true(parse_rejection(from_hexadecimal(golden)).value().refusal == reason);

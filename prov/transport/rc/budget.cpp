@@ -58,6 +58,12 @@ bool Budget::admits_caller() {
   return false;
 }
 
+// Extras leave a quarter of the links, and three quarters of the dials, to the sessions.
+bool Budget::has_room_for(Extra extra, bool is_caller) {
+  if (is_caller && (!line_.empty() || places_in(Stage::kDialing) >= kMostDials / 4)) return false;
+  return used() < (extra == Extra::kScout ? limit_ + kMostDials : limit_ - limit_ / 4);
+}
+
 // Ends that spent all their places on calling each other could never answer.
 uint32_t Budget::free_dials() {
   const uint32_t most = std::min(kMostDials, limit_ / 2);

@@ -53,7 +53,14 @@ class Budget : Immovable {
   /// Whether a caller can be answered now. If not, room is made for it.
   bool admits_caller();
   /// It doesn't look at the limit.
-  Place take() { return {*this, Place::Stage::kLinked}; }
+  Place take(Place::Stage stage = Place::Stage::kLinked) { return {*this, stage}; }
+
+  /// Links that a session can do without. They wait in no line, and have no other link parked.
+  enum class Extra : uint8_t {
+    kBulk,
+    kScout,  ///< It is brief, and a full budget mustn't keep sessions from going home.
+  };
+  bool has_room_for(Extra extra, bool is_caller);
 
   /// Whether this dial has taken far longer than is usual.
   bool is_stuck(const Place& dial) const;

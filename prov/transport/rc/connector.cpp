@@ -24,11 +24,6 @@ constexpr Milliseconds kFirstTurn = 2000;
 constexpr uint8_t kMostDoublings = 2;
 constexpr uint8_t kMostStillborn = 4;
 
-/// From half of it to all of it, so that ranks which failed together don't retry together.
-Milliseconds jittered(Milliseconds time) {
-  return time - static_cast<Milliseconds>(random_number() % static_cast<uint64_t>(time / 2 + 1));
-}
-
 }  // namespace
 
 Connector::Connector(LaneFactory& factory, Lane& lane, const PeerKey& key)
@@ -75,7 +70,6 @@ void Connector::dial(Patience patience) {
   if (state_ != State::kIdle) return;
   patience_ = patience;
   attempts_ = 0;
-  has_been_denied_ = false;
   pause_ = kFirstPause;
   last_error_ = Error(FI_WEFT_E_UNREACHABLE);
   attempt();
@@ -88,13 +82,15 @@ void Connector::introduce() {
 
 void Connector::attempt() {
   if (!is_introducing_ && !key_.is_bulk()) router_.choose(down_rails());
+  if (!router_.knows_destination()) return end(Error(FI_WEFT_E_ADDRESS_UNRESOLVED));
   const Route route = router_.route();
   if (const Error failure = factory_.interface().rail(route.own).posted_failure())
     return end(failure);
   enter(State::kInLine);
-  Budget::Place place = turn_         ? std::move(turn_)
-                        : is_exempt() ? budget().take()
-                                      : budget().take_for_dialing(*this);
+  Budget::Place place = turn_            ? std::move(turn_)
+                        : is_exempt()    ? budget().take()
+                        : key_.is_bulk() ? budget().take(Budget::Place::Stage::kDialing)
+                                         : budget().take_for_dialing(*this);
   if (!place) return;
   // The first wait in line is no fault of the peer's.
   if (attempts_ == 0) deadline_ = now() + peer_timeout();
@@ -199,14 +195,15 @@ void Connector::on_rejected(Bytes private_data) {
   if (rejection->refusal == Refusal::kCrossed) pause_ = std::max(pause_, kCrossedPause);
   // It makes room when it polls, and it may compute for as long as it likes.
   if (rejection->refusal == Refusal::kFull) deadline_ = now() + peer_timeout();
-  on_attempt_failed(rejection->error(), rejection->refusal >= Refusal::kCrossed);
+  on_attempt_failed(rejection->error(), rejection->refusal >= Refusal::kCrossed &&
+                                            rejection->refusal != Refusal::kNotOnThisRail);
 }
 
 void Connector::on_attempt_failed(Error error, bool peer_is_there) {
   cancel_attempt();
   last_error_ = error;
   if (attempts_ == 0) deadline_ = now() + peer_timeout();
-  if (is_introducing_ || key_.is_bulk() || (!peer_is_there && is_conclusive(error)))
+  if (is_introducing_ || key_.is_bulk() || (!peer_is_there && ends_session(error)))
     return end(error);
   // A host on which the peer has yet to start answers too.
   const bool is_early =
@@ -227,12 +224,9 @@ void Connector::on_timer() {
     return attempt();
   // After two turns without an answer, the path that was kept for the peer may be at fault.
   const bool had_path = attempts_ >= 2 && paths().forget(router_.destination(key_.peer));
-  if (state_ == State::kDialing && (key_.is_bulk() || now() < deadline_) &&
-      should_try_another_route()) {
+  if (state_ == State::kDialing && gives_route_up()) {
     paths().forget(router_.destination(key_.peer));
-    if (key_.is_bulk()) return end(last_error_);
-    router_.advance(down_rails());
-    return on_attempt_failed(last_error_, true);
+    return on_attempt_failed(Error(FI_WEFT_E_UNREACHABLE));
   }
   if (state_ == State::kDialing && now() < deadline_) {
     const bool makes_way = !is_exempt() && budget().is_held_up_by(attempt_->place);
@@ -268,13 +262,16 @@ void Connector::answer(verbs::CmId id, const rdma_conn_param& request, const Hel
     turn_ = std::move(attempt_->place);
     attempt_.reset();
   }
-  if (!turn_ && !is_exempt() && !budget().admits_caller()) {
+  if (!turn_ && !is_exempt() && !key_.is_bulk() && !budget().admits_caller()) {
     if (live_ != nullptr) drop(*live_);
     return refuse_request(std::move(id), refusal_when_full(hello));
   }
   const Result<> accepted = accept(id, request, hello, {});
   if (accepted) return;
-  if (id) refuse_request(std::move(id), Refusal::kNotNow);
+  const Rail& rail = factory_.interface().rail(hello.route.peer);
+  const bool is_rail_at_fault = hello.has_rails && (!rail.is_open() || rail.posted_failure());
+  if (id)
+    refuse_request(std::move(id), is_rail_at_fault ? Refusal::kNotOnThisRail : Refusal::kNotNow);
   if (key_.is_bulk()) return end(accepted.error());
   // The worker may have queued work on the lane by now, so we must call back.
   if (is_new)
@@ -386,7 +383,7 @@ Result<> Connector::hand_over(std::unique_ptr<Link> link, const Hello& hello) {
   link->number = link->queue_pair()->qp_num;
   link->awaits_resume = std::exchange(has_had_link_, true) || hello.resumes;
   link->peer_window = terms_.has_flow_control ? std::max(hello.window, kSmallestWindow) : 0;
-  link->flush_key = hello.flush_target.value_or(FlushTarget()).key;
+  if (hello.flush_target) link->flush_key = hello.flush_target->key;
   link->place.enter(Budget::Place::Stage::kLinked);
   router_.arrive(link->route);
   homeward_ = Homeward::kNotYet;
@@ -407,7 +404,7 @@ void Connector::on_established(Bytes private_data) {
   enter(State::kLinked);
   stillborn_links_ = 0;
   factory_.interface().post_news(*this);
-  if (key_.is_bulk() && live_->route.is_home()) return on_home_reached();
+  if (key_ == key_.for_scout()) return on_home_reached();
   if (!key_.is_bulk() && !live_->route.is_home()) timer_.start(Router::kFirstScoutPause);
   if (!std::exchange(is_introducing_, false)) return;
   const Hello hello = parse_hello(private_data).value_or(Hello());
@@ -442,6 +439,9 @@ void Connector::close(Error reason) {
                          reason.code() != FI_WEFT_E_PEER_CLOSED;
   ending_ = is_outage ? Error(FI_WEFT_E_PORT_DOWN) : reason;
   SetHook::unlink();
+  // The peer's reads must stop before the application has its buffers back.
+  if (!key_.is_bulk())
+    factory_.listener().end_bulk_lanes(key_, UINT8_MAX, Error(FI_WEFT_E_CANCELED));
   factory_.interface().post_news(*this);
 }
 

@@ -28,6 +28,7 @@ struct PeerKey {
     return {peer, peer_context, context, peer_role,
             static_cast<uint8_t>(1 + 2 * index + (is_caller ? 1 : 0))};
   }
+  PeerKey for_scout() const { return for_bulk({}, true); }
   PeerKey of_session() const { return {peer, peer_context, context, peer_role}; }
 
   Address peer;  ///< Where the peer listens.
@@ -127,8 +128,9 @@ class Connector final : public SetHook,
   void cancel_attempt();
   void on_rejected(Bytes private_data);
   void on_attempt_failed(Error error, bool peer_is_there = false);
-  bool is_conclusive(Error error);
-  bool should_try_another_route() const;
+  bool ends_session(Error error);
+  bool gives_route_up() const;
+  bool is_linked_away() const;
   void on_home_reached();
   unsigned down_rails() const;
   PathCache& paths() const;
@@ -162,9 +164,8 @@ class Connector final : public SetHook,
   bool has_had_link_ = false;
   bool needs_new_route_ = false;
   Homeward homeward_ = Homeward::kNotYet;
-  bool has_been_denied_ = false;  // Since dial(), on some route.
-  uint8_t attempts_ = 0;          // Since dial(), up to a few.
-  uint8_t stillborn_links_ = 0;   // In a row: accepted by the peer, but never established.
+  uint8_t attempts_ = 0;         // Since dial(), up to a few.
+  uint8_t stillborn_links_ = 0;  // In a row: accepted by the peer, but never established.
   /// Grows with every attempt of either end, so that a late request can't displace a newer link.
   uint32_t epoch_ = 0;
   /// Names this end of this lane, so that a peer which restarts or gives up is told apart.

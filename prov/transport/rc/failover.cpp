@@ -14,7 +14,8 @@ void Lane::take_route(Link& link) {
   is_unusual_ = !is_home || signalling_ != Signalling::kAsWanted;
   short_depth_ = is_home && !is_iwarp() ? depth_ : 0;
   terms_.has_routes = connector_.router().has_choice();
-  if (!route_) due_ |= connector_.announces() ? kAnnouncement : 0;
+  // A request from away had no room for the address of our flush target.
+  if (!route_ && (connector_.announces() || link.keys != nullptr)) due_ |= kAnnouncement;
   // Each rail has a CQ of its own, so a frame on this one could pass those that lie in another. The
   // peer's resume says that it has taken them.
   if (!link.awaits_resume) drained_rail_ = link.route.peer;
@@ -41,7 +42,8 @@ void Lane::note_route() {
             link_->rail.port().name.c_str(), route.peer);
   // A port that is down speaks for itself.
   const bool is_return = route.is_home() && was_parked_;
-  if (!is_return && !interface().rail(before.own).is_down()) note_rail(before.own, false);
+  if (!is_return && route.own != before.own && !interface().rail(before.own).is_down())
+    note_rail(before.own, false);
   if (route.is_home() || route.own != before.own) note_rail(route.own, true);
 }
 
@@ -56,7 +58,9 @@ void Lane::note_rail(uint8_t rail, bool works) {
 // That a peer has gone doesn't show that the rails to it work again, so nobody is told.
 Lane::~Lane() {
   for (uint8_t rail = 0; rail < kMostRails; ++rail) {
-    if ((lost_rails_ >> rail & 1) != 0) --interface().rail(rail).lanes_without;
+    if ((lost_rails_ >> rail & 1) == 0) continue;
+    Rail& lost = interface().rail(rail);
+    if (--lost.lanes_without == 0 && !lost.is_down()) lost.is_reported_down = false;
   }
 }
 
@@ -75,26 +79,27 @@ transport::RouteSet Lane::routes() const {
 
 void Lane::connect_bulk(Route route, transport::LaneOwner& owner) {
   const auto lock = interface().lock_control();
-  connector_.factory().connect_bulk(connector_, route, owner);
+  if (interface().budget().has_room_for(Budget::Extra::kBulk, true))
+    connector_.factory().connect_bulk(connector_, route, owner);
 }
 
 // ---- What the ends tell each other
 
-void Lane::post_extensions() {
-  if (queue_pair_ == nullptr || state_ != State::kReady || (due_ & kResume) != 0) return;
-  // An earlier announcement may still be waiting to be replayed.
-  if ((due_ & kAnnouncement) != 0 && replay_.empty() &&
-      post_extension(
-          encode(Announcement{connector_.factory().listener().rails(), interface().down_rails(),
-                              interface().flush_page().address()})))
-    due_ &= ~kAnnouncement;
+void Lane::announce_rails() {
+  const Announcement announcement = {connector_.factory().listener().rails(),
+                                     interface().down_rails(), interface().flush_page().address()};
+  if (post_extension(encode(announcement))) due_ &= ~kAnnouncement;
+}
+
+void Lane::exchange_keys() {
+  if (state_ != State::kReady || (due_ & kResume) != 0) return;
   const auto post = [this](auto KeyMap::* due) {
     if (queue_pair_ == nullptr) return false;
     auto& message = (*link_->keys).*due;
     if (message && post_extension(encode(*message))) message.reset();
     return !message;
   };
-  if ((due_ & kKeys) != 0 && post(&KeyMap::grant_due) && post(&KeyMap::query_due)) due_ &= ~kKeys;
+  if (post(&KeyMap::grant_due) && post(&KeyMap::query_due)) due_ &= ~kKeys;
 }
 
 bool Lane::post_extension(const ExtensionBytes& body) {
@@ -102,11 +107,11 @@ bool Lane::post_extension(const ExtensionBytes& body) {
                                        {body.data(), body.size()});
 }
 
-Result<> Lane::take_extension(Link& link, wire::Bytes bytes) {
+Result<> Lane::on_extension(Link& link, wire::Bytes bytes) {
   if (!connector_.terms().has_rails || is_bulk()) return fail(FI_WEFT_E_MALFORMED);
   Extension extension = WEFT_TRY(parse_extension(bytes, address()));
   if (auto* announcement = std::get_if<Announcement>(&extension)) {
-    take_announcement(link, *announcement);
+    on_announcement(link, *announcement);
     return {};
   }
   if (link.keys == nullptr) return fail(FI_WEFT_E_MALFORMED);
@@ -122,7 +127,7 @@ Result<> Lane::take_extension(Link& link, wire::Bytes bytes) {
   return {};
 }
 
-void Lane::take_announcement(const Link& link, Announcement& announcement) {
+void Lane::on_announcement(const Link& link, Announcement& announcement) {
   const auto lock = interface().lock_control();
   // It may have been on its way for longer than this link's rail was down.
   announcement.down &= ~(1U << link.route.peer);
@@ -150,32 +155,33 @@ KeyGrant Lane::grant_for(uint32_t key, uint8_t rail) const {
           region->length()};
 }
 
-/// False if it must wait for the peer. The key of a rendezvous is no region's, so nobody asks.
-Result<bool> Lane::find_keys(const KeyMap::Transfer& transfer, bool is_reply) {
+/// A reply's get is that of a rendezvous, whose key is no region's, so nobody asks for it.
+Result<KeyMap::Keys> Lane::find_keys(const KeyMap::Transfer& transfer, bool is_reply) {
   if (is_reply && link_->route.peer != 0) return fail(FI_WEFT_E_REMOTE_ACCESS);
   KeyMap& keys = *link_->keys;
   keys.release(posted_);
-  const Result<bool> is_ready = keys.prepare(transfer);
+  const Result<KeyMap::Keys> found = keys.prepare(transfer);
   if (keys.query_due) due_ |= kKeys;
-  if (is_ready == false) is_blocked_ = true;
+  if (found == KeyMap::Keys::kAwaited) is_blocked_ = true;
   if (keys.is_waiting()) want_tick();
-  return is_ready;
+  return found;
 }
 
 /// Whether there is a packet to replay, and its keys are known. It drops those that have none.
 bool Lane::has_keys_to_replay() {
-  for (; !replay_.empty() && link_->keys != nullptr;) {
+  while (!replay_.empty() && link_->keys != nullptr) {
     const Packet& packet = *replay_.front();
     // What follows a refused write, such as its CQ data, must not arrive either.
     Error error = packet.tracker != nullptr ? packet.tracker->error : Error();
     if (!error) {
       if (!packet.is_transfer()) return true;
-      const Result<bool> has_keys =
+      const Result<KeyMap::Keys> keys =
           find_keys({packet.rdma.local, packet.rdma.remote, packet.length, packet.rdma.remote_key,
                      packet.state.kind == Packet::Kind::kRead},
                     packet.state.is_reply);
-      if (has_keys) return *has_keys;
-      error = has_keys.error();
+      if (keys) return *keys == KeyMap::Keys::kReady;
+      // A rendezvous can still be asked for with a CTS.
+      error = packet.state.is_reply ? Error(FI_WEFT_E_REMOTE_ACCESS) : keys.error();
     }
     lose(replay_.pop(), error);
   }

@@ -199,7 +199,7 @@ Result<Hello> parse_hello(Bytes private_data) {
 }
 
 Result<Rejection> parse_rejection(Bytes private_data) {
-  WEFT_TRY(check_preamble(private_data, Refusal::kFull));
+  WEFT_TRY(check_preamble(private_data, Refusal::kNotOnThisRail));
   const auto wire = WEFT_TRY(take<WireRejection>(private_data));
   const Bytes data = WEFT_TRY(application_data(private_data, wire.data_length));
   return Rejection{static_cast<Refusal>(wire.preamble.kind), data};

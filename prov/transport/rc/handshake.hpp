@@ -93,6 +93,7 @@ enum class Refusal : uint8_t {
   kCrossed,        ///< This end has a request or a link that takes precedence. Wait for it.
   kNotNow,         ///< The context isn't enabled yet, or resources ran out. Try again.
   kFull,           ///< This end has all the links that it may, and is making room. Try again.
+  kNotOnThisRail,  ///< Try another route.
 };
 
 struct Rejection {

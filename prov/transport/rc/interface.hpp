@@ -106,7 +106,7 @@ class Interface final : public transport::Interface {
   void post_shortage() { home_.events.send_mail(kShortage); }
   Budget& budget() { return budget_; }
   CanceledCalls& canceled_calls() { return canceled_calls_; }
-  /// Makes its queues and buffers, the first time. If that fails, so does the rail.
+  /// Makes its queues and buffers, the first time.
   Result<Rail*> open_rail(uint8_t index);
   /// Whether every rail has posted a failure.
   bool is_lost() const;

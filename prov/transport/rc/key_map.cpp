@@ -15,10 +15,11 @@ bool allows(const KeyGrant& grant, const KeyMap::Transfer& transfer) {
 
 }  // namespace
 
-Result<bool> KeyMap::prepare(const Transfer& transfer) noexcept try {
+Result<KeyMap::Keys> KeyMap::prepare(const Transfer& transfer) noexcept try {
   remote_key_ = transfer.remote_key;
-  if (route_.peer != 0 && !WEFT_TRY(find_remote_key(transfer))) return false;
-  if (route_.own == 0 || transfer.local == 0) return true;
+  if (route_.peer != 0 && WEFT_TRY(find_remote_key(transfer)) == Keys::kAwaited)
+    return Keys::kAwaited;
+  if (route_.own == 0 || transfer.local == 0) return Keys::kReady;
   // An earlier try at this request may have found no room.
   if (!holds_.empty() && holds_.back().request > posted_) holds_.pop_back();
   memory::Registration registration = WEFT_TRY(
@@ -26,25 +27,25 @@ Result<bool> KeyMap::prepare(const Transfer& transfer) noexcept try {
                      transfer.is_read ? memory::Use::kLocalWrite : memory::Use::kLocalRead));
   local_key_ = registration.local_key();
   holds_.push_back({posted_ + 1, std::move(registration)});
-  return true;
+  return Keys::kReady;
 } catch (const std::bad_alloc&) {
   return fail(FI_WEFT_E_NO_MEMORY);
 }
 
 // An old grant that doesn't allow the transfer proves nothing, since the key may be another
 // region's by now.
-Result<bool> KeyMap::find_remote_key(const Transfer& transfer) {
+Result<KeyMap::Keys> KeyMap::find_remote_key(const Transfer& transfer) {
   const auto found = grants_.find(transfer.remote_key);
   const bool is_fresh = answered_ == transfer;
   if (is_fresh) answered_.reset();
   if (found != grants_.end() && allows(found->second, transfer)) {
     remote_key_ = found->second.rail_key;
-    return true;
+    return Keys::kReady;
   }
   if (is_fresh) return fail(FI_WEFT_E_REMOTE_ACCESS);
   if (!asked_ || asked_->remote_key != transfer.remote_key) query_due = {transfer.remote_key};
   asked_ = transfer;
-  return false;
+  return Keys::kAwaited;
 }
 
 void KeyMap::apply(ibv_send_wr& request, bool is_own_memory) const {

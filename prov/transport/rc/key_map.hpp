@@ -23,11 +23,18 @@ class KeyMap : Immovable {
     bool is_read;
   };
 
+  enum class Keys : uint8_t {
+    kReady,
+    kAwaited,  ///< The peer must answer first.
+  };
+
   /// `cache` is that of the route's own rail.
   KeyMap(Route route, memory::RegistrationCache& cache) : route_(route), cache_(cache) {}
 
-  /// Finds the keys of the transfer that is to be posted next. False if the peer must answer first.
-  Result<bool> prepare(const Transfer& transfer) noexcept;
+  /// Finds the keys of the transfer that is to be posted next. It fails with
+  /// FI_WEFT_E_REMOTE_ACCESS if the peer grants none, and with any other error if our own memory
+  /// can't be registered.
+  Result<Keys> prepare(const Transfer& transfer) noexcept;
   /// Puts them into its work request.
   void apply(ibv_send_wr& request, bool is_own_memory) const;
 
@@ -37,7 +44,6 @@ class KeyMap : Immovable {
   void release(uint32_t outstanding);
   /// Whether the lane should keep ticking.
   bool is_waiting() const { return asked_.has_value() || !holds_.empty(); }
-  bool awaits_grant() const { return asked_.has_value(); }
 
   /// May throw std::bad_alloc.
   void on_grant(const KeyGrant& grant);
@@ -55,7 +61,7 @@ class KeyMap : Immovable {
     memory::Registration registration;
   };
 
-  Result<bool> find_remote_key(const Transfer& transfer);
+  Result<Keys> find_remote_key(const Transfer& transfer);
 
   Route route_;
   memory::RegistrationCache& cache_;

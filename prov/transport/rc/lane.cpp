@@ -144,8 +144,8 @@ void Lane::run() noexcept {
   is_blocked_ = false;
   const bool small_only = pool_.is_out_of_buffers() && buffers_held_ == 0;
   terms_.fragment_size = small_only ? Packet::kInlineCapacity : terms_.largest_frame;
-  const bool is_behind =
-      (due_ & kResume) != 0 || !replay_.empty() || suspect_.is_on_trial || link_->may_be_unheard;
+  const bool is_behind = (due_ & (kResume | kAnnouncement)) != 0 || !replay_.empty() ||
+                         suspect_.is_on_trial || link_->may_be_unheard;
   const bool is_current = !is_behind || catch_up();
   const bool is_clear = is_current && state_ == State::kReady && user_->on_writable();
   if (due_ != 0) post_due();
@@ -172,7 +172,10 @@ bool Lane::catch_up() {
     if (packet.state.kind == Kind::kFlush) aim_flush(packet);
     stage(packet, packet.state.level == Level::kArrived || suspect_.is_on_trial);
   }
-  return state_ == State::kReady && replay_.empty() && is_trial_over();
+  if (state_ != State::kReady || !replay_.empty() || !is_trial_over()) return false;
+  // Before the user's frames, so that the peer knows the rails that an RTS names.
+  if ((due_ & kAnnouncement) != 0) announce_rails();
+  return state_ == State::kReady;
 }
 
 /// Whether the peer's device is known to read the link. Until then it is probed at each tick, which
@@ -187,8 +190,8 @@ bool Lane::is_heard() {
 }
 
 void Lane::post_due() {
-  if ((due_ & (kAnnouncement | kKeys)) != 0) [[unlikely]]
-    post_extensions();
+  if ((due_ & kKeys) != 0) [[unlikely]]
+    exchange_keys();
   // Any other frame would have carried the count. None may pass those that are in doubt.
   if ((due_ & (kAck | kCount | kWindow)) != 0 && (due_ & kResume) == 0) post_ack();
   if ((due_ & kProbe) != 0) post_probe();
@@ -219,12 +222,12 @@ Packet* Lane::make_flush(Delivery delivery) {
 
 /// For the present link. A peer that has named no byte gets an empty read.
 void Lane::aim_flush(Packet& packet) const {
-  const uint64_t target = connector_.terms().flush_address;
+  const uint64_t target = link_->flush_key ? connector_.terms().flush_address : 0;
   packet.length = target != 0 ? 1 : 0;
   packet.rdma = {.local = interface().flush_page().landing(link_->number),
                  .remote = target,
                  .local_key = link_->rail.flush_region->lkey,
-                 .remote_key = link_->flush_key,
+                 .remote_key = link_->flush_key.value_or(0),
                  .serial = packet.rdma.serial};
 }
 
@@ -253,32 +256,38 @@ bool Lane::post_own(Kind kind, wire::Header header, wire::Bytes body) {
 }
 
 bool Lane::put(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
-  return transfer(Kind::kWrite, local, remote, offset, delivery);
+  return transfer(Kind::kWrite, local, remote, offset, delivery, local.has_keys);
 }
 
 bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery delivery) {
-  return transfer(Kind::kRead, local, remote, offset, delivery);
+  return transfer(Kind::kRead, local, remote, offset, delivery, local.has_keys);
 }
 
+/// Unless it `is_direct`, it goes through the lane's memory.
 [[gnu::flatten]] bool Lane::transfer(Kind kind, const Iov& local, const Iov& remote,
-                                     uint64_t& offset, Delivery delivery) {
+                                     uint64_t& offset, Delivery delivery, bool is_direct) {
   if (!has_room()) return false;
   const bool writes = kind == Kind::kWrite;
   const bool inline_only =
       writes && terms_.fragment_size != terms_.largest_frame && terms_.inline_size != 0;
   const Iov::Entry there = remote.from(offset);
   const Iov::Entry here =
-      local.has_keys ? local.from(offset)
-                     : Iov::Entry{.length = inline_only ? terms_.inline_size : terms_.copy_size};
+      is_direct ? local.from(offset)
+                : Iov::Entry{.length = inline_only ? terms_.inline_size : terms_.copy_size};
   const uint64_t length = std::min({there.length, here.length, interface().largest_transfer()});
   if (is_unusual_ && link_->keys != nullptr && length != 0) [[unlikely]] {
-    const Result<bool> has_keys =
+    const Result<KeyMap::Keys> keys =
         find_keys({here.address, there.address, length, static_cast<uint32_t>(there.key), !writes},
                   delivery.is_reply);
-    if (!has_keys) delivery.tracker->error = has_keys.error();
-    if (has_keys != true) return !has_keys;
+    if (keys == KeyMap::Keys::kAwaited) return false;
+    if (!keys && is_direct && keys.error().code() != FI_WEFT_E_REMOTE_ACCESS)
+      return transfer(kind, local, remote, offset, delivery, false);
+    if (!keys) {
+      delivery.tracker->error = keys.error();
+      return true;
+    }
   }
-  const bool needs_buffer = !local.has_keys && length > (writes ? terms_.inline_size : 0);
+  const bool needs_buffer = !is_direct && length > (writes ? terms_.inline_size : 0);
   Packet* packet = make_packet(length == 0 ? Kind::kProbe : kind, length, needs_buffer, delivery);
   if (packet == nullptr) return false;
 
@@ -289,7 +298,7 @@ bool Lane::get(const Iov& local, const Iov& remote, uint64_t& offset, Delivery d
                   &local,
                   offset,
                   ++transfers_};
-  if (writes && !local.has_keys) local.gather(offset, {packet->bytes(), length});
+  if (writes && !is_direct) local.gather(offset, {packet->bytes(), length});
   offset += length;
   stage(*packet, delivery.is_awaited);
   return true;
@@ -480,7 +489,7 @@ Result<> Lane::take_frame(Link& link, wire::Bytes bytes) {
     ++link.frames;
   } else if (bytes.size() != sizeof header) {
     if (type != Type::kAck) return fail(FI_WEFT_E_MALFORMED);
-    WEFT_TRY(take_extension(link, bytes.subspan(sizeof header)));
+    WEFT_TRY(on_extension(link, bytes.subspan(sizeof header)));
   } else if (type == Type::kGoodbye) {
     final_count_ = header.data;
     if (ending_) ending_ = Error(FI_WEFT_E_PEER_CLOSED);

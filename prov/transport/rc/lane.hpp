@@ -191,7 +191,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   Packet* make_flush(Delivery delivery);
   void aim_flush(Packet& packet) const;
   bool transfer(Packet::Kind kind, const Iov& local, const Iov& remote, uint64_t& offset,
-                Delivery delivery);
+                Delivery delivery, bool is_direct);
   bool has_room();
   bool has_scarce_slot();
   Packet* make_packet(Packet::Kind kind, size_t length, bool needs_buffer, Delivery delivery);
@@ -240,7 +240,7 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
 
   // parking.cpp
   uint32_t activity() const { return sent_ + received_ + static_cast<uint32_t>(transfers_); }
-  void go_home();
+  void note_going_home();
   void on_asked_to_park(Link& link, bool is_going_home);
   bool has_had_turn() const;
   void continue_parking();
@@ -251,12 +251,13 @@ class Lane final : public transport::Lane, public Hook<OfInterface>, public Hook
   void note_route();
   void take_route(Link& link);
   void on_peer_drained();
-  void post_extensions();
+  void announce_rails();
+  void exchange_keys();
   bool post_extension(const ExtensionBytes& body);
-  Result<> take_extension(Link& link, wire::Bytes bytes);
-  void take_announcement(const Link& link, Announcement& announcement);
+  Result<> on_extension(Link& link, wire::Bytes bytes);
+  void on_announcement(const Link& link, Announcement& announcement);
   KeyGrant grant_for(uint32_t key, uint8_t rail) const;
-  Result<bool> find_keys(const KeyMap::Transfer& transfer, bool is_reply);
+  Result<KeyMap::Keys> find_keys(const KeyMap::Transfer& transfer, bool is_reply);
   bool has_keys_to_replay();
   void change_keys(const Packet& packet, ibv_send_wr& request);
 

@@ -56,7 +56,7 @@ struct Link : Hook<Owner>, Hook<Parkable>, Hook<Polled>, Immovable {
   Milliseconds taken_at = 0;           ///< When the lane heard of it.
   uint32_t first_activity = 0;         ///< The lane's, when the link came, and
   uint32_t last_activity = 0;          ///< when it was last looked at for parking.
-  uint32_t flush_key = 0;              ///< From the peer's hello, as is
+  std::optional<uint32_t> flush_key;   ///< From the peer's hello, as is
   uint8_t peer_window = 0;             ///< this.
   uint8_t ticks = 0;                   ///< Since it came, began to park, or failed.
   Parking parking = Parking::kNo;

@@ -221,6 +221,14 @@ Connector* Listener::find(const PeerKey& key) {
   return found != connectors_.end() ? &*found : nullptr;
 }
 
+void Listener::end_bulk_lanes(const PeerKey& session, unsigned rails, Error reason) {
+  auto next = connectors_.upper_bound(session);
+  while (next != connectors_.end() && next->key().of_session() == session) {
+    Connector& bulk = *next++;
+    if (!is_up(bulk.router().route(), 0, rails)) bulk.end(reason);
+  }
+}
+
 void Listener::Door::on_request(verbs::CmId request, const verbs::CmEvent& event) {
   Result<Hello> hello = parse_hello(event.private_data);
   if (hello && hello->role == Role::kIntroduction) hello = fail(FI_WEFT_E_PROTOCOL_MISMATCH);
@@ -231,9 +239,7 @@ void Listener::Door::on_request(verbs::CmId request, const verbs::CmEvent& event
   }
   if (const std::optional<Refusal> refusal = listener.check_route(rail, *hello))
     return refuse_request(std::move(request), *refusal);
-  const Address caller =
-      hello->home ? listener.address_.with_host(*hello->home) : request.peer_address();
-  const auto connector = listener.connector_for(caller.with_port(hello->port), *hello);
+  const auto connector = listener.connector_for(request.peer_address().with_port(0), *hello);
   if (!connector) return refuse_request(std::move(request), connector.error());
   (*connector)->answer(std::move(request), event.parameters.conn, *hello);
 }
@@ -249,8 +255,10 @@ std::optional<Refusal> Listener::check_route(uint8_t rail, const Hello& hello) c
   return hello.home ? Refusal::kMismatch : Refusal::kNotNow;
 }
 
-std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller,
+std::expected<Connector*, Refusal> Listener::connector_for(const Address& source,
                                                            const Hello& hello) {
+  const Address caller =
+      (hello.home ? address_.with_host(*hello.home) : source).with_port(hello.port);
   if (hello.target_context >= factories_.size()) {
     WEFT_WARN("refused a connection from %s to receive context %u, of %zu", caller.text().c_str(),
               hello.target_context, factories_.size());
@@ -264,7 +272,9 @@ std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller
     if (!is_known || hello.peer_incarnation == 0 || !connector->terms().has_rails)
       return std::unexpected(Refusal::kNoSuchSession);
     if (!factory->is_accepting()) return std::unexpected(Refusal::kNotNow);
-    if (!factory->interface().budget().admits_caller()) return std::unexpected(Refusal::kFull);
+    const auto extra = hello.route.is_home() ? Budget::Extra::kScout : Budget::Extra::kBulk;
+    if (!factory->interface().budget().has_room_for(extra, false))
+      return std::unexpected(Refusal::kNotNow);
     return &factory->open_bulk(*connector, {hello.route.peer, hello.route.own});
   }
   if (is_known) return connector;
@@ -272,6 +282,10 @@ std::expected<Connector*, Refusal> Listener::connector_for(const Address& caller
 
   if (factory != nullptr && factory->options().observer != nullptr)
     return std::unexpected(Refusal::kMismatch);
+  // Only its own host may say that a peer has restarted.
+  if (connector != nullptr && source != caller.with_port(0) &&
+      !connector->router().is_peers(source))
+    return std::unexpected(Refusal::kNotOnThisRail);
   if (connector != nullptr) connector->end(Error(FI_WEFT_E_PEER_RESTARTED));
   if (factory == nullptr || !factory->is_accepting()) return std::unexpected(Refusal::kNotNow);
   if (!factory->interface().budget().admits_caller())

@@ -107,6 +107,8 @@ class Listener final : Immovable {
   void set_factory(uint8_t context, LaneFactory* factory) { factories_[context] = factory; }
   void add(Connector& connector) { connectors_.insert(connector); }
   Connector* find(const PeerKey& key);
+  /// Those of the session that lead to one of the peer's `rails`, which has a bit for each.
+  void end_bulk_lanes(const PeerKey& session, unsigned rails, Error reason);
   PathCache& paths(uint8_t rail) { return doors_[rail].paths; }
   // These two may throw std::bad_alloc. The endpoints of a host mostly share a table.
   /// Until the peer has announced its rails, it is taken to have those of the last on its host.
@@ -135,7 +137,7 @@ class Listener final : Immovable {
 
   RailAddress listen_on_spare(Door& door);
   std::optional<Refusal> check_route(uint8_t rail, const Hello& hello) const;
-  std::expected<Connector*, Refusal> connector_for(const Address& caller, const Hello& hello);
+  std::expected<Connector*, Refusal> connector_for(const Address& source, const Hello& hello);
 
   Domain& domain_;
   uint32_t traffic_class_;

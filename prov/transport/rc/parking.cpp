@@ -84,21 +84,16 @@ void Lane::park() {
   wake();
 }
 
-/// Parking leaves nothing in doubt, so that even ordered writes come through. There is no hurry.
-void Lane::go_home() {
+/// It goes by parking, which leaves nothing in doubt, so that even ordered writes come through.
+void Lane::note_going_home() {
   connector_.go_home();
   link_->is_going_home = true;
   parking_patience_ = kLongestPatience;
-  if (link_->parking == Parking::kNo) park();
 }
 
 void Lane::on_asked_to_park(Link& link, bool is_going_home) {
   link.may_be_unheard = false;
-  if (is_going_home && &link == link_ && link.keys != nullptr) {
-    connector_.go_home();
-    link.is_going_home = true;
-    parking_patience_ = kLongestPatience;
-  }
+  if (is_going_home && &link == link_ && link.keys != nullptr) note_going_home();
   if (std::exchange(link.parking, Parking::kAnswering) != Parking::kNo || &link != link_)
     return wake();
   const auto lock = interface().lock_control();

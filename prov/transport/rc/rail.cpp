@@ -17,9 +17,8 @@ Rail::Rail(Interface& interface, Domain& domain, uint8_t index, const Geometry& 
       watch_(domain.fabric().events(), *this) {}
 
 Result<> Rail::pin_buffers(const FlushPage& flush_page) {
-  WEFT_TRY(ring.pin_buffers());
   flush_region = WEFT_TRY(flush_page.pin(protection_));
-  return {};
+  return ring.pin_buffers();
 }
 
 Result<> Rail::open(int entries) {
@@ -27,6 +26,13 @@ Result<> Rail::open(int entries) {
   WEFT_TRY(ring.start());
   is_open_.store(true, std::memory_order_release);
   return {};
+}
+
+void Rail::query_port() {
+  ibv_port_attr attributes = {};
+  if (ibv_query_port(port_.context, port_.number, &attributes) == 0 &&
+      attributes.state != IBV_PORT_ACTIVE)
+    on_device_event({.type = IBV_EVENT_PORT_ERR, .port = port_.number});
 }
 
 bool Rail::needs_polling() {

@@ -28,8 +28,10 @@ class Rail final : verbs::DeviceHandler, Immovable {
 
   /// Starts hearing of its port and its device.
   Result<> watch() { return watch_.start(port_.context); }
+  /// After that, and under the control mutex: it may have gone down since the domain was opened.
+  void query_port();
   Result<> pin_buffers(const FlushPage& flush_page);
-  /// After that, and under the control mutex. The CQ gets this many entries.
+  /// After that, and under the control mutex for a spare. The CQ gets this many entries.
   Result<> open(int entries);
   bool is_open() const { return is_open_.load(std::memory_order_acquire); }
 

@@ -40,7 +40,10 @@ void Lane::read_news() {
   if (ending && interface().is_lost()) return;  // The interface is about to fail, and says why.
   if (ending) return end(ending);
   if (link_ != nullptr && link_->rail.failure) on_rails_changed();
-  if (connector_.send_scout() && link_ != nullptr) go_home();
+  if (connector_.send_scout() && link_ != nullptr) {
+    note_going_home();
+    if (link_->parking == Link::Parking::kNo) park();
+  }
   // The connector may have failed to accept a link, and be left with none.
   if (link_ == nullptr && draining_.empty() && has_had_link_) seek_link();
   try_to_resume();
@@ -132,8 +135,8 @@ void Lane::mark_links() {
     ibv_sge nothing = {};
     ibv_send_wr marker = {
         .sg_list = &nothing, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
-    if (const int status = ibv_post_send(link.queue_pair(), &marker, pool_.refused());
-        status != 0) {
+    ibv_send_wr* refused = nullptr;
+    if (const int status = ibv_post_send(link.queue_pair(), &marker, &refused); status != 0) {
       if (link.ticks < kRefusalTicks) return interface().starve(*this);
       return abandon(call_failed(FI_WEFT_E_POST_SEND, std::abs(status)).error());
     }
@@ -270,7 +273,9 @@ void Lane::prepare_replay() {
   may_have_landed = false;
   sift(replay_);
   replay_.append(kept);
-  if (is_order_lost) user_->on_order_lost(unknown);
+  if (!is_order_lost) return;
+  if (connector_.announces()) due_ |= kAnnouncement;  // It may have been among those.
+  user_->on_order_lost(unknown);
 }
 
 // ---- The end

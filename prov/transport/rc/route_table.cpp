@@ -27,9 +27,7 @@ bool uses_a_home(Route route) { return route.own == 0 || route.peer == 0; }
 }  // namespace
 
 RouteTable::RouteTable(const RailList& own, RailList peer)
-    : peer_(std::move(peer)),
-      width_(std::min(own.width, peer_.width)),
-      homes_share_subnet_(share_subnet(own.rails[0], peer_.rails[0])) {
+    : peer_(std::move(peer)), width_(std::min(own.width, peer_.width)) {
   const auto is_on_link = [&](Route route) {
     return share_subnet(own.rails[route.own], peer_.rails[route.peer]);
   };
@@ -39,7 +37,7 @@ RouteTable::RouteTable(const RailList& own, RailList peer)
     for (size_t theirs = 0; theirs < peer_.rails.size(); ++theirs) {
       const Route route = {static_cast<uint8_t>(ours), static_cast<uint8_t>(theirs)};
       if (!route.is_home() && own.rails[ours].address && peer_.rails[theirs].address &&
-          (!homes_share_subnet_ || is_on_link(route)))
+          (!is_on_link({}) || is_on_link(route)))
         candidates.push_back({route, speed_between(own.rails[ours], peer_.rails[theirs])});
     }
   }
@@ -57,6 +55,7 @@ RouteTable::RouteTable(const RailList& own, RailList peer)
     };
     if (std::none_of(routes_.begin() + 1, routes_.end(), is_rival)) routes_.push_back(route);
   }
+  is_home_doubtful_ = !is_on_link({}) && routes_.size() > 1 && is_on_link(routes_[1]);
 }
 
 transport::RouteSet RouteTable::stripes(Route first, unsigned own_down, unsigned peer_down) const {

@@ -39,7 +39,8 @@ class RouteTable {
   const RailList& peer() const { return peer_; }
   /// Home to home, and then the others, likeliest to work first.
   const std::vector<RatedRoute>& routes() const { return routes_; }
-  bool homes_share_subnet() const { return homes_share_subnet_; }
+  /// The homes are on different subnets, and the best of the other routes needs no router.
+  bool is_home_doubtful() const { return is_home_doubtful_; }
 
   /// `first`, and then the best routes that are up and worth striping over beside it. `own_down`
   /// and `peer_down` have a bit for each rail.
@@ -49,7 +50,7 @@ class RouteTable {
   RailList peer_;
   std::vector<RatedRoute> routes_;
   uint8_t width_;
-  bool homes_share_subnet_;
+  bool is_home_doubtful_ = false;
 };
 
 inline bool is_up(Route route, unsigned own_down, unsigned peer_down) {

@@ -16,16 +16,18 @@ constexpr uint8_t kMostMisses = 5;
 
 Address Router::destination(const Address& home) const {
   if (route_.peer == 0) return home;
+  if (!knows_destination()) return {};
   const Address& spare = table_->peer().rails[route_.peer].address;
   return spare.port() != 0 ? spare : spare.with_port(home.port());
 }
 
+bool Router::knows_destination() const {
+  return route_.peer == 0 || (table_ != nullptr && route_.peer < table_->peer().rails.size() &&
+                              table_->peer().rails[route_.peer].address);
+}
+
 void Router::choose(unsigned own_down) {
-  // The peer may have called from a rail that it has yet to announce.
-  const bool is_known =
-      route_.peer == 0 || (table_ != nullptr && route_.peer < table_->peer().rails.size() &&
-                           table_->peer().rails[route_.peer].address);
-  if (!is_known) take({});
+  if (!knows_destination()) take({});
   if (!is_up(route_, own_down, peer_down_)) leave(own_down);
 }
 
@@ -40,6 +42,8 @@ void Router::take(Route route) {
 
 void Router::arrive(Route route) {
   peer_down_ &= ~(1U << route.peer);
+  linked_rail_ = route.peer;
+  denials_ = 0;
   take(route);
 }
 
@@ -63,6 +67,14 @@ void Router::advance(unsigned own_down) {
     const Route next = routes[(std::min(present, routes.size() - 1) + step) % routes.size()];
     if (is_up(next, own_down, 0)) return take(next);
   }
+}
+
+// A stranger may have the address of a spare, on another network with the same numbers. And a host
+// whose device has been reset or removed may answer that nobody listens, although its spares do.
+bool Router::note_denial() {
+  const bool is_second = denials_ != 0;
+  denials_ |= 1U << route_.peer;
+  return is_second && (denials_ & (1U | 1U << linked_rail_)) != 0;
 }
 
 void Router::go_home() {

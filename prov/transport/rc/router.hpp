@@ -1,6 +1,7 @@
 // The route on which a connector calls its peer next, and when it is time to go home again.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "base/clock.hpp"
@@ -27,9 +28,19 @@ class Router {
   unsigned peer_down() const { return peer_down_; }
   void set_peer_down(uint8_t rails) { peer_down_ = rails; }
 
+  /// Whether the peer has announced a rail with this IP address.
+  bool is_peers(const Address& host) const {
+    return table_ != nullptr &&
+           std::ranges::any_of(table_->peer().rails, [&](const RailAddress& rail) {
+             return rail.address.with_port(0) == host;
+           });
+  }
+
   Route route() const { return route_; }
   bool is_last() const { return !has_choice() || table_->routes().back() == route_; }
-  /// After choose(): where the peer listens on this route. `home` is its own address.
+  /// False if the peer has called from a rail that it has yet to announce.
+  bool knows_destination() const;
+  /// Where the peer listens on this route. `home` is its own address.
   Address destination(const Address& home) const;
 
   /// Before a call: keeps to the route, unless it is known not to work.
@@ -40,6 +51,8 @@ class Router {
   bool leave(unsigned own_down);
   /// A call has failed, so the one after it is next.
   void advance(unsigned own_down);
+  /// A call was told that the peer isn't there. True if that must now be believed.
+  bool note_denial();
   void go_home();
 
   // While it is away, a scout calls home from time to time.
@@ -60,9 +73,11 @@ class Router {
   std::shared_ptr<const RouteTable> table_;
   Milliseconds returned_at_ = 0;
   Route route_;
-  uint8_t peer_down_ = 0;  // As the peer has told us.
-  uint8_t relapses_ = 0;   // Times in a row that home has failed soon after a return.
-  uint8_t misses_ = 0;     // Scouts since the last that got through, the latest included.
+  uint8_t peer_down_ = 0;    // As the peer has told us, until a call fails.
+  uint8_t linked_rail_ = 0;  // The peer's, of the last link.
+  uint8_t denials_ = 0;      // A bit for each of the peer's that has given one since.
+  uint8_t relapses_ = 0;     // Times in a row that home has failed soon after a return.
+  uint8_t misses_ = 0;       // Scouts since the last that got through, the latest included.
   bool was_home_reached_ = false;
   bool may_move_ = true;
 };

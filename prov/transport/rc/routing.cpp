@@ -2,6 +2,7 @@
 // out, and how the way home is found again.
 #include <new>
 
+#include "base/random.hpp"
 #include "transport/rc/interface.hpp"
 #include "transport/rc/listener.hpp"
 
@@ -37,13 +38,7 @@ void Connector::learn_rails(Announcement& announcement) {
   router_.set_peer_down(announcement.down);
   if (terms_.flush_address == 0) terms_.flush_address = announcement.flush_address;
   review_route();
-  for (const Route route : router_.table()->routes()) {
-    if (is_up(route, 0, announcement.down)) continue;
-    for (const bool is_caller : {false, true}) {
-      Connector* bulk = factory_.listener().find(key_.for_bulk(route, is_caller));
-      if (bulk != nullptr) bulk->end(Error(FI_WEFT_E_PORT_DOWN));
-    }
-  }
+  factory_.listener().end_bulk_lanes(key_, announcement.down, Error(FI_WEFT_E_PORT_DOWN));
 }
 
 // It takes the session's names, so that it can't reach another process at the same address.
@@ -56,38 +51,39 @@ void Connector::serve(const Connector& session, Route route) {
 
 // ---- Leaving a route
 
-/// Whether the failure of a call ends the session.
-bool Connector::is_conclusive(Error error) {
+/// Whether the failure of a call does, rather than only rule its route out.
+bool Connector::ends_session(Error error) {
   const bool has_no_listener = error.code() == FI_WEFT_E_NO_LISTENER;
   const bool is_patient = patience_ == Patience::kUntilTimeout;
   if (has_no_listener && peer_incarnation_ == 0 && is_patient) return false;
   if (!router_.has_choice()) return is_denial(error) || !is_patient;
-  // A stranger may have the address of a spare, on another network with the same numbers. And a
-  // host whose iWARP device has been removed still answers, for its other ports' listeners too.
   const Route route = router_.route();
-  if (peer_incarnation_ != 0) {
-    return is_denial(error) &&
-           ((route.peer == 0 && !has_no_listener) || std::exchange(has_been_denied_, true));
-  }
+  if (peer_incarnation_ != 0)
+    return is_denial(error) && ((route.peer == 0 && !has_no_listener) || router_.note_denial());
+  // A peer that knows nothing of rails refuses any other route.
   const bool is_peers_word = route.is_home() || (route.peer == 0 && has_no_listener);
   return (is_denial(error) && is_peers_word) || (!is_patient && router_.is_last());
 }
 
 /// After a turn without an answer. Where hosts are only overrun, another route would do no better.
-bool Connector::should_try_another_route() const {
-  if (is_introducing_ || !router_.has_choice()) return key_.is_bulk();
-  const bool is_doubtful = key_.is_bulk() || !router_.route().is_home() ||
-                           (!has_had_link_ && !router_.table()->homes_share_subnet());
+bool Connector::gives_route_up() const {
+  if (key_.is_bulk()) return true;
+  if (is_introducing_ || !router_.has_choice() || now() >= deadline_) return false;
+  const bool is_doubtful =
+      !has_had_link_ && router_.route().is_home() && router_.table()->is_home_doubtful();
   return is_doubtful || budget().is_stuck(attempt_->place);
+}
+
+bool Connector::is_linked_away() const {
+  return live_ != nullptr && !live_->route.is_home() && !key_.is_bulk() &&
+         live_->connection.state() == Connection::State::kEstablished;
 }
 
 void Connector::review_route() {
   if (state_ == State::kEnded) return;
   const Route route = router_.route();
   if (is_up(route, down_rails(), router_.peer_down())) {
-    if (route.is_home() || key_.is_bulk() || live_ == nullptr ||
-        live_->connection.state() != Connection::State::kEstablished)
-      return;
+    if (!is_linked_away()) return;
     router_.restart_scouts();
     homeward_ = Homeward::kNotYet;
     return timer_.start(0);
@@ -114,26 +110,27 @@ void Connector::leave_route(const Link& link) {
 // Only the worker frees a lane, so scouts mustn't go out while it makes no progress.
 bool Connector::send_scout() {
   const Homeward due = std::exchange(homeward_, Homeward::kNotYet);
-  if (due == Homeward::kNotYet || state_ != State::kLinked || live_->route.is_home() ||
-      !factory_.is_accepting() || !is_up({}, down_rails(), router_.peer_down()))
+  if (due == Homeward::kNotYet || !is_linked_away() ||
+      !is_up({}, down_rails(), router_.peer_down()))
     return false;
   if (due == Homeward::kProven) return true;
+  if (!factory_.is_accepting() || !budget().has_room_for(Budget::Extra::kScout, true) ||
+      factory_.listener().find(key_.for_scout()) != nullptr) {
+    timer_.start(jittered(Router::kFirstScoutPause));
+    return false;
+  }
   timer_.start(router_.note_scout());
   try {
-    if (factory_.listener().find(key_.for_bulk({}, true)) == nullptr) factory_.connect_scout(*this);
+    factory_.connect_scout(*this);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it counts as one that failed.
   }
   return false;
 }
 
-// The scout's callee waits for it to hang up.
 void Connector::on_home_reached() {
-  if (key_ != key_.for_bulk({}, true)) return;
   end(Error(FI_WEFT_E_CANCELED));
   Connector* session = factory_.listener().find(key_.of_session());
-  if (session == nullptr || session->live_ == nullptr || session->live_->route.is_home() ||
-      session->live_->connection.state() != Connection::State::kEstablished)
-    return;
+  if (session == nullptr || !session->is_linked_away()) return;
   if (const Milliseconds pause = session->router_.note_home_reached(); pause != 0)
     return session->timer_.start(pause);
   session->timer_.stop();

@@ -11,6 +11,8 @@ Result<> Interface::watch_spares() {
   spare_events_ = WEFT_TRY(Poller::open());
   WEFT_TRY(spare_events_.add(home_.events.mail_descriptor()));
   for (const std::unique_ptr<Rail>& spare : spares_) WEFT_TRY(spare->watch());
+  const auto lock = lock_control();
+  each_rail([](Rail& rail) { rail.query_port(); });
   return {};
 }
 
@@ -23,10 +25,11 @@ Result<Rail*> Interface::open_rail(uint8_t index) {
   Rail& wanted = rail(index);
   if (const Error failure = wanted.posted_failure()) return weft::fail(failure);
   if (wanted.is_open()) return &wanted;
+  // There may be room for its buffers later.
+  if (const Result<> pinned = wanted.pin_buffers(flush_page_); !pinned)
+    return memory::registration_failed(pinned.error(),
+                                       geometry_.receive_depth * geometry_.frame_size);
   const Result<> opened = [&]() -> Result<> {
-    if (const Result<> pinned = wanted.pin_buffers(flush_page_); !pinned)
-      return memory::registration_failed(pinned.error(),
-                                         geometry_.receive_depth * geometry_.frame_size);
     WEFT_TRY(wanted.open(queue_entries_));
     WEFT_TRY(spare_events_.add(wanted.events.queue().descriptor()));
     // The worker may have armed the others already, and be about to sleep.
@@ -111,6 +114,7 @@ void Interface::fail(Rail& rail, Error error) {
   WEFT_WARN("%s: %s", rail.port().name.c_str(), error.sentence().c_str());
   rail.failure = error;
   rail.ring.stop();
+  if (rail.is_open()) rail.events.give_up();
   has_.chores = true;
   {
     const auto lock = lock_control();
@@ -129,7 +133,7 @@ void Interface::report(Rail& rail) {
   WEFT_LOG(
       is_down ? FI_LOG_WARN : FI_LOG_INFO, "%s %s", rail.port().name.c_str(),
       is_down ? "is down, or doesn't reach a peer; other rails take its traffic" : "works again");
-  user_.on_rail(rail.index(), !is_down);
+  user_.on_rail(rail.index(), !is_down, rail.is_open());
 }
 
 }  // namespace weft::rc
