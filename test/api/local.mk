@@ -17,6 +17,7 @@ test_api_multicast_LDADD = $(API_SUPPORT)
 include test/api/engine/local.mk
 include test/api/faults/local.mk
 include test/api/shm/local.mk
+include test/api/rails/local.mk
 # These depend on the kernel, and show the most on Soft-RoCE.
 KERNEL_TESTS = test/api/changed_pages test/api/device_loss test/api/fork test/api/lock_limit \
   test/api/orphans

@@ -37,14 +37,45 @@ struct process* start_child(void (*body)(struct process* parent)) {
   return children = child;
 }
 
+static void become_child(void) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Outside a case, cmocka says why an assertion failed only if it is to abort.
+  setenv("CMOCKA_TEST_ABORT", "1", 1);
+}
+
+struct process* fork_child(void) {
+  struct fi_param* parameters = NULL;
+  assert_ok(fi_getparams(&parameters, &(int){0}));  // Starts libfabric, and opens no device.
+  fi_freeparams(parameters);
+  (void)fflush(NULL);
+  const pid_t id = fork();
+  assert_true(id >= 0);
+  if (id != 0) {
+    struct process* child = blank(sizeof *child);
+    *child = (struct process){.id = id, .socket = -1, .next = children};
+    return children = child;
+  }
+  become_child();
+  children = NULL;
+  disown_deferred();
+  // cmocka's handlers would go on to the next case.
+  static const int kCaught[] = {SIGFPE, SIGILL, SIGSEGV, SIGBUS, SIGSYS};
+  for (size_t i = 0; i < COUNT_OF(kCaught); ++i) (void)signal(kCaught[i], SIG_DFL);
+  if (softnic_find()) clear_faults();  // Reads the environment again.
+  return NULL;
+}
+
+void finish_child(void) {
+  clean_up();
+  exit(0);
+}
+
 bool is_child_command(int argc, char** argv) {
   return argc == 3 && strcmp(argv[1], kChildOption) == 0;
 }
 
 int run_as_child(char** argv) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // Outside a case, cmocka says why an assertion failed only if it is to abort.
-  setenv("CMOCKA_TEST_ABORT", "1", 1);
+  become_child();
   void (*body)(struct process*) =
       (void (*)(struct process*))(origin() + strtoumax(argv[2], NULL, 16));
   body(&(struct process){.id = getppid(), .socket = STDIN_FILENO});
@@ -88,7 +119,7 @@ void kill_all_children(void) {
     struct process* child = children;
     children = child->next;
     if (child->id) kill_child(child);
-    close(child->socket);
+    if (child->socket >= 0) close(child->socket);
   }
 }
 

@@ -16,6 +16,11 @@ struct process {
 /// assertion there makes it exit with an error. When `body` returns, it cleans up as a test does.
 struct process* start_child(void (*body)(struct process* parent));
 
+/// Like start_child(), but as fork() does it, for a test that has opened nothing yet: it returns
+/// null in the child, which must end with finish_child(). That saves starting libfabric again.
+struct process* fork_child(void);
+__attribute__((noreturn)) void finish_child(void);
+
 /// Waits until it has exited, which it must do with success.
 void join_child(struct process* child);
 /// These return once the signal has taken effect.

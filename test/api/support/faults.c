@@ -27,6 +27,12 @@ void set_fault(const char* name, const char* pattern, ...) {
   defer(clear_deferred, NULL);
 }
 
+void set_device_fault(const char* name, unsigned device, const char* value) {
+  char numbered[32];
+  snprintf(numbered, sizeof numbered, "%s.%u", name, device);
+  set_fault(numbered, "%s", value);
+}
+
 struct softnic_counters device_counters(void) {
   struct softnic_counters counters;
   controls()->read_counters(&counters);

@@ -6,6 +6,8 @@
 
 /// Sets one of the settings of weft-softnic(7), until the test ends.
 __attribute__((format(printf, 2, 3))) void set_fault(const char* name, const char* pattern, ...);
+/// The same for one of its devices.
+void set_device_fault(const char* name, unsigned device, const char* value);
 void clear_faults(void);
 struct softnic_counters device_counters(void);
 

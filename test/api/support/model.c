@@ -6,6 +6,7 @@
 
 enum {
   kLongest = 40000,  // Past the eager limit that the model sets.
+  kLengthening = 7,
   kSlots = 2,
   kWindow = 12,
   kNoticeReceives = 4,
@@ -49,6 +50,7 @@ struct operation {
 struct model {
   uint64_t seed, random;
   unsigned spoil_rate;
+  bool lengthened;
   size_t node_count, channel_count;
   struct node** nodes;
   struct channel* channels;
@@ -71,6 +73,12 @@ static size_t size_of(const struct model* model, const struct channel* channel, 
   return limit - next_random(&state) % (limit == kLongest ? kLongest / 2 : limit + 1);
 }
 
+static size_t size_of_message(const struct model* model, const struct channel* channel,
+                              uint64_t number) {
+  const size_t size = size_of(model, channel, number);
+  return model->lengthened && size > kLongest * 3 / 4 && size % 2 ? size * kLengthening : size;
+}
+
 static struct operation* begin(struct model* model, struct channel* channel, enum kind kind,
                                uint64_t flags, uint64_t number, size_t size) {
   struct operation* operation = calloc(1, sizeof *operation + size);
@@ -90,7 +98,7 @@ static uint64_t random_flags(struct model* model) {
 
 static void start_send(struct model* model, struct channel* channel) {
   const uint64_t number = channel->sends++;
-  const size_t size = size_of(model, channel, number);
+  const size_t size = size_of_message(model, channel, number);
   struct fid_ep* ep = channel->from->ep;
   char small[300];
   if (size <= sizeof small && below(model, 2) == 0) {
@@ -116,7 +124,7 @@ static void start_receive(struct model* model, struct channel* channel) {
   const uint64_t number = channel->receives++;
   struct operation* receive =
       begin(model, channel, kReceive, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA, number,
-            size_of(model, channel, number));
+            size_of_message(model, channel, number));
   POST(fi_trecv(channel->to->ep, receive->bytes, receive->size, NULL, FI_ADDR_UNSPEC,
                 channel->index, 0, receive));
 }
@@ -336,7 +344,11 @@ void settle_model(struct model* model) {
     struct node* node = model->nodes[i];
     assert_false(take_completion(model, node, node->tx_cq));
     assert_false(take_completion(model, node, node->rx_cq));
-    assert_false(poll_event(node->eq, &(struct event){0}));
+    for (struct event event; poll_event(node->eq, &event);) {
+      const struct fi_weft_statistics statistics = statistics_of(node);
+      assert_true(event.type == FI_NOTIFY &&
+                  (statistics.rail_count > 1 || statistics.failovers > 0));
+    }
   }
 }
 
@@ -347,24 +359,19 @@ void calm_model(struct model* model) {
   settle_model(model);
 }
 
-struct model* open_model(size_t node_count, struct options options, uint64_t seed) {
+static struct options for_model(struct options options) {
   set_variable("FI_WEFT_EAGER_LIMIT", "32k");
   options.caps |= FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_FENCE;
   options.order |= FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
                    FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
-  struct model* model = blank(sizeof *model);
-  *model = (struct model){.seed = seed, .random = seed, .node_count = node_count};
-  model->channels = blank(node_count * node_count * sizeof *model->channels);
-  const bool connected = options.type == FI_EP_MSG;
-  if (connected) {
-    const struct pair pair = open_pair(options);
-    model->nodes = blank(2 * sizeof(struct node*));
-    model->nodes[0] = pair.a;
-    model->nodes[1] = pair.b;
-  } else {
-    model->nodes = open_group(node_count, options);
-  }
+  return options;
+}
 
+/// Two nodes are a pair. Any more are a group.
+static struct model* model_on(struct node** nodes, size_t node_count, uint64_t seed) {
+  struct model* model = blank(sizeof *model);
+  *model = (struct model){.seed = seed, .random = seed, .node_count = node_count, .nodes = nodes};
+  model->channels = blank(node_count * node_count * sizeof *model->channels);
   for (size_t to = 0; to < node_count; ++to) {
     struct node* node = model->nodes[to];
     const struct region* constants =
@@ -374,16 +381,32 @@ struct model* open_model(size_t node_count, struct options options, uint64_t see
       // Among three or four nodes, the first also talks to itself.
       if (from == to && (from > 0 || node_count < 3 || node_count > 4)) continue;
       const size_t index = model->channel_count++;
-      model->channels[index] = (struct channel){.index = index,
-                                                .from = model->nodes[from],
-                                                .to = node,
-                                                .destination = connected ? FI_ADDR_UNSPEC : to,
-                                                .target = expose(node, sizeof(struct target)),
-                                                .constants = constants};
+      model->channels[index] =
+          (struct channel){.index = index,
+                           .from = model->nodes[from],
+                           .to = node,
+                           .destination = node_count == 2 ? nodes[from]->peer : to,
+                           .target = expose(node, sizeof(struct target)),
+                           .constants = constants};
     }
   }
   return model;
 }
+
+struct model* open_unlike_model(struct options a, struct options b, uint64_t seed) {
+  const struct pair pair = open_unlike_pair(for_model(a), for_model(b));
+  struct node** nodes = blank(2 * sizeof(struct node*));
+  nodes[0] = pair.a;
+  nodes[1] = pair.b;
+  return model_on(nodes, 2, seed);
+}
+
+struct model* open_model(size_t node_count, struct options options, uint64_t seed) {
+  if (node_count == 2) return open_unlike_model(options, options, seed);
+  return model_on(open_group(node_count, for_model(options)), node_count, seed);
+}
+
+void lengthen_messages(struct model* model) { model->lengthened = true; }
 
 struct node* model_node(const struct model* model, size_t index) { return model->nodes[index]; }
 

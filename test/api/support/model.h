@@ -9,6 +9,10 @@ struct model;
 
 /// With FI_EP_MSG there must be two nodes. Capabilities and order are added to `options`.
 struct model* open_model(size_t node_count, struct options options, uint64_t seed);
+/// Two nodes with options of their own.
+struct model* open_unlike_model(struct options a, struct options b, uint64_t seed);
+/// Makes some of the messages long enough to be striped. Call it before any traffic.
+void lengthen_messages(struct model* model);
 struct node* model_node(const struct model* model, size_t index);
 /// From now on, one operation in `rate` has a bad key, and it alone must fail.
 void spoil_keys(struct model* model, unsigned rate);

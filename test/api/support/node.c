@@ -31,6 +31,7 @@ static void* copy_name(const struct name* name) {
 static struct fi_info* get_info_toward(struct options options, const struct name* destination) {
   const char* address = options.address ? options.address : getenv("WEFT_ADDRESS");
   if (!address) FAIL("WEFT_ADDRESS is not set: run the test under weft-run");
+  if (options.interfaces) set_variable("FI_WEFT_IFACE", options.interfaces);
   struct fi_info* hints = make_hints(options);
   const struct name* known = options.name ? options.name : destination;
   if (known) {

@@ -25,6 +25,7 @@ struct options {
 
   const char* address;      ///< WEFT_ADDRESS
   const struct name* name;  ///< Takes exactly this address and port instead.
+  const char* interfaces;   ///< Sets FI_WEFT_IFACE, which stays so for later nodes.
   struct node* sibling;     ///< Uses its fabric and domain, so it must be closed first.
 
   enum fi_cq_format cq_format;  ///< FI_CQ_FORMAT_TAGGED
