@@ -13,6 +13,11 @@ test_perf_pinned_memory_SOURCES = test/perf/pinned_memory.c $(perf_node_sources)
 test_perf_pinned_memory_LDADD = $(FABRIC_LIBS) $(VERBS_LIBS)
 test_perf_pinned_memory_LDFLAGS = $(AM_LDFLAGS) -Wl,--export-dynamic
 
+# A benchmark to run by hand, since it measures time.
+check_PROGRAMS += test/perf/rails
+test_perf_rails_SOURCES = test/perf/rails.c $(perf_node_sources)
+test_perf_rails_LDADD = $(FABRIC_LIBS) -ldl
+
 if HAVE_UCX
 check_PROGRAMS += test/perf/path-length-ucx
 test_perf_path_length_ucx_SOURCES = test/perf/path_length_ucx.c test/perf/ucx_pair.c \
