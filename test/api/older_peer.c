@@ -16,6 +16,7 @@ enum {
   kBatch = 3 * COUNT_OF(kSizeOfEachProtocol),
   kMostUnmatched = 1000,  // Far more buffered messages than kUnmatchedLimit holds.
   kAtomics = 20,
+  kLargeSize = 4 << 20,
 };
 static const char kUnmatchedLimit[] = "256k";
 static const char kLibrary[] = "libweft-fi.so";
@@ -24,6 +25,7 @@ struct plan {
   enum fi_ep_type type;
   bool rma_as_frames;
   bool older_calls;
+  bool two_devices;  ///< At both ends, though the older one uses only its domain's.
 };
 
 struct end {
@@ -319,12 +321,32 @@ static void close_end(struct end* end) {
   close_node(node);
 }
 
+/// A link that was broken or replaced would show that the newer end tried its second rail.
+static void exchange_large_messages(struct end* end) {
+  for (int round = 0; round < kLeastRounds; ++round) {
+    pass_one(end, calls(end), kLargeSize);
+    pass_one(end, !calls(end), kLargeSize);
+  }
+  const struct fi_weft_statistics statistics = statistics_of(end->node);
+  assert_int_equal(statistics.reconnects, 0);
+  if (!end->older) assert_true(statistics.rails[0].bytes >= (uint64_t)kLeastRounds * kLargeSize);
+}
+
+static void assert_second_rail_is_unused(const struct end* end) {
+  const struct fi_weft_statistics statistics = statistics_of(end->node);
+  assert_int_equal(statistics.rail_count, 2);
+  assert_int_equal(statistics.rails[1].bytes, 0);
+  assert_int_equal(statistics.failovers, 0);
+}
+
 static void converse(struct process* other, struct plan plan, bool older) {
   const uint64_t seed = plan.type << 3 | plan.rma_as_frames << 2 | plan.older_calls << 1 | older;
   struct end end = {.plan = plan, .older = older, .other = other, .seed = seed};
   open_end(&end);
+  if (plan.two_devices) exchange_large_messages(&end);
   exchange_through_breaks(&end);
   in_both_directions(&end, cancel_rendezvous);
+  if (plan.two_devices && !older) assert_second_rail_is_unused(&end);
   close_end(&end);
 }
 
@@ -362,4 +384,28 @@ ENGINE_TEST(an_older_peer_that_calls_is_understood_with_rma_as_frames) {
 
 ENGINE_TEST(an_older_peer_that_is_called_is_understood_with_rma_as_frames) {
   talk_to_older_peer((struct plan){.type = type, .rma_as_frames = true});
+}
+
+static void be_the_newer_end(struct process* parent) {
+  struct plan plan;
+  hear(parent, plan);
+  talk_to_older_peer(plan);
+}
+
+/// A process looks for its devices once, so here the newer end is a child too.
+static void talk_from_two_devices(struct plan plan) {
+  require_softnic();
+  set_variable("WEFT_SOFTNIC_DEVICES", "2");
+  plan.two_devices = true;
+  struct process* child = start_child(be_the_newer_end);
+  tell(child, plan);
+  join_child(child);
+}
+
+ENGINE_TEST(an_older_peer_that_calls_a_host_with_two_devices_is_served_by_one) {
+  talk_from_two_devices((struct plan){.type = type, .older_calls = true});
+}
+
+ENGINE_TEST(an_older_peer_that_is_called_from_a_host_with_two_devices_is_served_by_one) {
+  talk_from_two_devices((struct plan){.type = type});
 }
