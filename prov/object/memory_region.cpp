@@ -79,6 +79,10 @@ Result<> MemoryRegion::register_with_device() {
   };
 
   auto registered = attempt();
+  // Linux answers so for a device that has been removed. The spares register it when they need to.
+  is_only_on_spares_ =
+      !registered && registered.error().detail() == EIO && domain_->rail_count() > 1;
+  if (is_only_on_spares_) return {};
   if (!registered && registered.error().detail() != EFAULT && make_room()) registered = attempt();
   if (!registered) return memory::registration_failed(registered.error(), length_);
 
@@ -94,7 +98,8 @@ Result<> MemoryRegion::register_with_device() {
 }
 
 Result<uint32_t> MemoryRegion::remote_key_on(size_t rail) {
-  if (registration_ == nullptr || length_ == 0 || !domain_->regions().has_device_keys())
+  if ((registration_ == nullptr && !is_only_on_spares_) || length_ == 0 ||
+      !domain_->regions().has_device_keys())
     return fail(FI_WEFT_E_REMOTE_ACCESS);
   const std::lock_guard lock(domain_->spares_mutex());
   const auto attempt = [&] {

@@ -37,6 +37,7 @@ class MemoryRegion : public fid_mr, public Object {
   void deregister() noexcept {
     registration_.reset();
     spare_keys_.clear();
+    is_only_on_spares_ = false;
   }
 
   static MemoryRegion& of(void* descriptor) { return *static_cast<MemoryRegion*>(descriptor); }
@@ -47,6 +48,8 @@ class MemoryRegion : public fid_mr, public Object {
   uint64_t access() const { return access_; }
   uint32_t local_key() const { return local_key_; }
 
+  /// The domain's own device has gone, so its key is one that the table has made up.
+  bool is_only_on_spares() const { return is_only_on_spares_; }
   /// The rkey that grants the same through a spare port. The first call registers the region there.
   Result<uint32_t> remote_key_on(size_t rail);
 
@@ -79,6 +82,7 @@ class MemoryRegion : public fid_mr, public Object {
   uint32_t local_key_ = 0;
   bool device_reads_ = false;
   bool device_writes_ = false;
+  bool is_only_on_spares_ = false;
   std::byte* start_ = nullptr;
   size_t length_ = 0;
   uint64_t access_ = 0;

@@ -62,7 +62,7 @@ MemoryRegion* RegionTable::find(const void* descriptor) const {
 }
 
 Result<> RegionTable::add(MemoryRegion& region) {
-  if (has(FI_MR_PROV_KEY) && !has_device_keys()) {
+  if (has(FI_MR_PROV_KEY) && (!has_device_keys() || region.is_only_on_spares())) {
     // Keys go round, so that a closed region's is not soon another's.
     do region.key = next_key_++;
     while (by_key_.contains(region.key));

@@ -173,6 +173,28 @@ RAIL_TEST(a_first_contact_leaves_from_a_rail_that_works) {
   assert_true(bytes_on(pair.a, 1) > 0);
 }
 
+RAIL_TEST(a_first_contact_from_a_spare_may_be_a_long_message) {
+  const struct pair pair = open_strangers();
+  lose_rail(variant);
+  pass_message(pair.a, pair.b, kStripedSize);
+  // The session leads to the receiver's home.
+  await_stripe_on(pair.a, pair.b, 0);
+}
+
+RAIL_TEST(a_caller_moves_on_from_a_rail_that_its_peer_cannot_open) {
+  const struct pair pair = open_unlike_hosts(3, 3, OPTIONS());
+  // The caller's second rail gets its CQ, and the callee's doesn't.
+  set_fault("fail", "ibv_create_cq:2");
+  pair.b->asleep = true;
+  lose_rail(variant);
+  const struct message* sent = post_send(pair.a, pair.a->peer, 1, kInlineSize);
+  AWAIT(statistics_of(pair.a).failovers != 0);
+  pair.b->asleep = false;
+  expect_received(post_receive(pair.b, FI_ADDR_UNSPEC, 1, kInlineSize));
+  expect_sent(sent);
+  assert_true(bytes_on(pair.a, 2) > 0);
+}
+
 RAIL_TEST(a_first_contact_reaches_another_rail_of_a_host_that_is_known) {
   const struct pair known = open_hosts(OPTIONS());
   struct node* stranger = open_node(on_host(kHostB, 2, OPTIONS()));

@@ -54,14 +54,35 @@ LOSS_TEST(keys_still_work) {
   }
 }
 
-static void register_while_away(struct variant variant) {
+LOSS_TEST(a_region_can_be_registered_without_home) {
   const struct pair pair = open_hosts(kRma);
   fail_over(pair, variant);
   FOR_EACH_PROTOCOL(size) expect_granted(pair.a, expose(pair.b, size), size);
 }
 
-TEST(a_region_can_be_registered_while_home_is_down) {
-  run_at_either_end(register_while_away, VARIANT());
+RAIL_TEST(a_buffer_that_the_spare_cannot_register_is_copied) {
+  const struct pair pair = open_failed_over();
+  const struct region* region = expose(pair.b, kRendezvousSize);
+  expect_granted(pair.a, region, 1);
+  assert_int_equal(try_write(pair.a, region, kBufferedSize, 2), 0);
+  // The first is for the home's key.
+  set_fault("fail", "ibv_reg_mr:2-");
+  expect_granted(pair.a, region, 3);
+  assert_true(device_counters().faults > 0);
+}
+
+RAIL_TEST(a_connection_whose_request_had_no_room_for_a_flush_target_flushes_without_one) {
+  struct options options = kRma;
+  options.type = FI_EP_MSG;
+  struct pair pair = {.b = open_listener(on_host(kHostB, 2, options))};
+  const struct name listener = name_of(pair.b);
+  pair.a = open_caller(on_host(kHostA, 2, options), &listener, blank(32), 32);
+  accept_caller(pair.b);
+  expect_event(pair.a->eq, FI_CONNECTED);
+  expect_event(pair.b->eq, FI_CONNECTED);
+  introduce(pair);
+  expect_granted(pair.b, expose(pair.a, 64), 1);
+  assert_int_equal(statistics_of(pair.b).reconnects, 0);
 }
 
 RAIL_TEST(a_key_that_has_been_used_once_needs_no_progress_at_the_target) {
