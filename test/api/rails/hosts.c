@@ -6,10 +6,11 @@ struct process* start_variant(rail_test* body, struct variant variant) {
   require_softnic();
   require_device_lane("a message needs no rail");
   if (variant.loss == kCut && on_iwarp()) return NULL;
-  set_variable("WEFT_SOFTNIC_DEVICES", "8");
-  set_variable("FI_WEFT_ACK_TIMEOUT", "2ms");
   struct process* child = fork_child();
   if (child) return child;
+  setenv("WEFT_SOFTNIC_DEVICES", "8", 1);
+  setenv("FI_WEFT_ACK_TIMEOUT", "2ms", 1);
+  clear_faults();  // softnic reads the environment again.
   body(variant);
   finish_child();
 }

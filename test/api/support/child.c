@@ -57,11 +57,9 @@ struct process* fork_child(void) {
   }
   become_child();
   children = NULL;
-  disown_deferred();
   // cmocka's handlers would go on to the next case.
   static const int kCaught[] = {SIGFPE, SIGILL, SIGSEGV, SIGBUS, SIGSYS};
   for (size_t i = 0; i < COUNT_OF(kCaught); ++i) (void)signal(kCaught[i], SIG_DFL);
-  if (softnic_find()) clear_faults();  // Reads the environment again.
   return NULL;
 }
 

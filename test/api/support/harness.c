@@ -92,13 +92,6 @@ void defer(void (*action)(void*), void* argument) {
   deferred = entry;
 }
 
-void disown_deferred(void) {
-  static struct deferred* volatile inherited;  // So that a leak checker still finds them.
-  inherited = deferred;
-  (void)inherited;
-  deferred = NULL;
-}
-
 void clean_up(void) {
   // An endpoint's close waits for a peer that is stopped.
   kill_all_children();

@@ -58,8 +58,6 @@ void set_variable(const char* name, const char* value);
 void defer(void (*action)(void*), void* argument);
 /// Does now what would be done when the test ends.
 void clean_up(void);
-/// In a forked child: leaves to the parent what it had deferred.
-void disown_deferred(void);
 
 /// An operation's context, told apart by its number.
 static inline void* context_of(size_t number) { return (void*)(uintptr_t)(number + 1); }

@@ -345,9 +345,7 @@ void settle_model(struct model* model) {
     assert_false(take_completion(model, node, node->tx_cq));
     assert_false(take_completion(model, node, node->rx_cq));
     for (struct event event; poll_event(node->eq, &event);) {
-      const struct fi_weft_statistics statistics = statistics_of(node);
-      assert_true(event.type == FI_NOTIFY &&
-                  (statistics.rail_count > 1 || statistics.failovers > 0));
+      assert_true(event.type == FI_NOTIFY && statistics_of(node).rail_count > 1);
     }
   }
 }
