@@ -53,8 +53,14 @@ TEST(rails_are_paired_by_subnet) {
 TEST(on_one_subnet_a_spare_also_stands_in_toward_the_other_home) {
   assert_spelt(RouteTable(host(1, {{0}, {0}}), host(2, {{0}, {0}})).routes(), "00 11 01 10");
   const RouteTable lopsided(host(1, {{0}, {0}, {0}}), host(2, {{0}}));
-  assert_spelt(lopsided.routes(), "00 10");
+  assert_spelt(lopsided.routes(), "00 10 20");
   assert_spelt(lopsided.stripes({}, 0, 0), "00");
+}
+
+TEST(any_two_rails_that_reach_each_other_are_a_last_resort) {
+  const RouteTable table(host(1, {{0}, {0}, {0}}), host(2, {{0}, {0}}));
+  assert_spelt(table.pairs(), "00 11 01 10");
+  assert_spelt(table.routes(), "00 11 01 10 21 20");
 }
 
 TEST(homes_on_different_subnets_meet_through_each_others_spares) {

@@ -134,7 +134,7 @@ void Lane::on_announcement(const Link& link, Announcement& announcement) {
   connector_.learn_rails(announcement);
   terms_.has_routes = connector_.router().has_choice();
   const unsigned changed = std::exchange(peer_down_, announcement.down) ^ announcement.down;
-  for (const Route route : connector_.router().table()->routes()) {
+  for (const Route route : connector_.router().table()->pairs()) {
     if (route.own != 0 && route.peer != 0 && (changed >> route.peer & 1) != 0)
       note_rail(route.own, (announcement.down >> route.peer & 1) == 0);
   }

@@ -55,6 +55,12 @@ RouteTable::RouteTable(const RailList& own, RailList peer)
     };
     if (std::none_of(routes_.begin() + 1, routes_.end(), is_rival)) routes_.push_back(route);
   }
+  pair_count_ = static_cast<uint8_t>(routes_.size());
+  // The two ends may have lost different rails, or one may have more than the other.
+  for (const RatedRoute& route : candidates) {
+    if (std::ranges::none_of(pairs(), [route](Route taken) { return taken == route; }))
+      routes_.push_back(route);
+  }
   is_home_doubtful_ = !is_on_link({}) && routes_.size() > 1 && is_on_link(routes_[1]);
 }
 
@@ -63,7 +69,7 @@ transport::RouteSet RouteTable::stripes(Route first, unsigned own_down, unsigned
   transport::RouteSet chosen = {{first, (rated != routes_.end() ? *rated : routes_[0]).megabits}};
   uint32_t fastest = chosen[0].megabits;
   // A lane leaves home only when that doesn't work.
-  for (const RatedRoute& route : std::span(routes_).subspan(1)) {
+  for (const RatedRoute& route : pairs().subspan(1)) {
     const auto is_rival = [route](Route taken) { return taken.shares_rail_with(route); };
     if (chosen.size() >= width_ || !is_up(route, own_down, peer_down) ||
         route.megabits * kMostTimesSlower < fastest || std::ranges::any_of(chosen, is_rival))

@@ -2,6 +2,7 @@
 // facts, and so agree without asking each other.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "base/address.hpp"
@@ -39,6 +40,8 @@ class RouteTable {
   const RailList& peer() const { return peer_; }
   /// Home to home, and then the others, likeliest to work first.
   const std::vector<RatedRoute>& routes() const { return routes_; }
+  /// The first of those: each rail with its best partners. The rest are only a last resort.
+  std::span<const RatedRoute> pairs() const { return {routes_.data(), pair_count_}; }
   /// The homes are on different subnets, and the best of the other routes needs no router.
   bool is_home_doubtful() const { return is_home_doubtful_; }
 
@@ -49,6 +52,7 @@ class RouteTable {
  private:
   RailList peer_;
   std::vector<RatedRoute> routes_;
+  uint8_t pair_count_ = 0;
   uint8_t width_;
   bool is_home_doubtful_ = false;
 };

@@ -118,6 +118,16 @@ TEST(a_third_rail_takes_over_from_the_second) {
   run_at_either_end(lose_one_after_another, VARIANT());
 }
 
+static void lose_all_that_are_paired(struct variant variant) {
+  struct model* model = start_hosts(3 - 2 * variant.host, 1 + 2 * variant.host, variant);
+  for (variant.rail = 0; variant.rail < 2; ++variant.rail) lose_under_traffic(model, variant);
+  assert_true(bytes_on(node_on(pair_of(model), variant.host), 2) > 0);
+}
+
+TEST(a_third_rail_takes_over_though_the_peer_has_one_nic) {
+  run_at_either_end(lose_all_that_are_paired, VARIANT());
+}
+
 static void lose_crosswise(struct variant variant) {
   struct model* model = start_hosts(2, 2, variant);
   lose_rail(VARIANT(.loss = variant.loss, .host = 1 - variant.host, .rail = 1));
