@@ -111,7 +111,8 @@ void Connector::take_turn(Budget::Place place) {
 }
 
 void Connector::time_attempt() {
-  if (attempts_ <= kMostDoublings) ++attempts_;
+  const bool doubles = !std::exchange(is_route_new_, false) || attempts_ == 0;
+  if (doubles && attempts_ <= kMostDoublings) ++attempts_;
   // One that has waited in line past the deadline still gets a turn.
   const Milliseconds left = deadline_ - now();
   const Milliseconds turn = jittered(kFirstTurn << (attempts_ - 1));
@@ -129,8 +130,8 @@ void Connector::cancel_attempt() {
 Result<> Connector::on_address(Connection& connection) { return paths().resolve(connection.id()); }
 
 Result<> Connector::on_route(Connection& connection) {
-  needs_new_route_ = !paths().keep(connection.id());
-  if (needs_new_route_) return fail(FI_WEFT_E_ROUTE_UNRESOLVED);
+  needs_new_path_ = !paths().keep(connection.id());
+  if (needs_new_path_) return fail(FI_WEFT_E_ROUTE_UNRESOLVED);
   WEFT_TRY(create_queue_pair(connection.id(), *attempt_));
   ++epoch_;
   // A passive endpoint answers when its application does, which rdma_cm bounds by itself.
@@ -174,7 +175,7 @@ void Connector::on_failure(Connection& connection, Error error, Bytes private_da
     if (is_stillborn && ++stillborn_links_ > kMostStillborn) return end(error);
     return on_link_lost(error);
   }
-  if (std::exchange(needs_new_route_, false) && now() < deadline_) {
+  if (std::exchange(needs_new_path_, false) && now() < deadline_) {
     turn_ = std::move(attempt_->place);
     attempt_.reset();
     return attempt();
@@ -208,7 +209,7 @@ void Connector::on_attempt_failed(Error error, bool peer_is_there) {
   // A host on which the peer has yet to start answers too.
   const bool is_early =
       error.code() == FI_WEFT_E_NO_LISTENER && peer_incarnation_ == 0 && router_.route().peer == 0;
-  if (!peer_is_there && !is_early) router_.advance(down_rails());
+  is_route_new_ = !peer_is_there && !is_early && router_.advance(down_rails());
   enter(State::kPausing, std::min(jittered(pause_), deadline_ - now()));
   pause_ = std::min(pause_ * 2, kLongestPause);
 }

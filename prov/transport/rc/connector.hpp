@@ -162,7 +162,9 @@ class Connector final : public SetHook,
   Patience patience_ = Patience::kUntilTimeout;
   bool is_introducing_ = false;  // The application has yet to see FI_CONNECTED.
   bool has_had_link_ = false;
-  bool needs_new_route_ = false;
+  bool needs_new_path_ = false;
+  bool is_route_new_ =
+      false;  // In this round of the rails, so its turn is no longer than the last.
   Homeward homeward_ = Homeward::kNotYet;
   uint8_t attempts_ = 0;         // Since dial(), up to a few.
   uint8_t stillborn_links_ = 0;  // In a row: accepted by the peer, but never established.

@@ -56,17 +56,23 @@ bool Router::leave(unsigned own_down) {
   return other != table_->routes().end();
 }
 
-void Router::advance(unsigned own_down) {
-  if (!has_choice()) return take({});
+bool Router::advance(unsigned own_down) {
+  if (!has_choice()) {
+    take({});
+    return false;
+  }
   // Without a link, nothing tells us that a port of the peer's is back.
   peer_down_ = 0;
   const std::vector<RatedRoute>& routes = table_->routes();
   const size_t present =
       std::ranges::find_if(routes, [this](Route each) { return each == route_; }) - routes.begin();
   for (size_t step = 1; step <= routes.size(); ++step) {
-    const Route next = routes[(std::min(present, routes.size() - 1) + step) % routes.size()];
-    if (is_up(next, own_down, 0)) return take(next);
+    const size_t next = (std::min(present, routes.size() - 1) + step) % routes.size();
+    if (!is_up(routes[next], own_down, 0)) continue;
+    take(routes[next]);
+    return next > present;
   }
+  return false;
 }
 
 // A stranger may have the address of a spare, on another network with the same numbers. And a host

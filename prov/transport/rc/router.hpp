@@ -49,8 +49,8 @@ class Router {
   void arrive(Route route);
   /// The route has failed, so the best of the others that are up is next. False if there is none.
   bool leave(unsigned own_down);
-  /// A call has failed, so the one after it is next.
-  void advance(unsigned own_down);
+  /// A call has failed, so the one after it is next. False if that begins the round again.
+  bool advance(unsigned own_down);
   /// A call was told that the peer isn't there. True if that must now be believed.
   bool note_denial();
   void go_home();
