@@ -25,8 +25,8 @@ static struct traffic start_traffic(enum fi_progress progress) {
   return traffic;
 }
 
-static struct process* fork_child(void (*body)(const struct traffic*),
-                                  const struct traffic* traffic) {
+static struct process* fork_with(void (*body)(const struct traffic*),
+                                 const struct traffic* traffic) {
   struct process* child = blank(sizeof *child);
   child->id = fork();
   assert_true(child->id >= 0);
@@ -49,7 +49,7 @@ static void overwrite_buffers_and_stop(const struct traffic* traffic) {
 // While the child lives, a page that it shared would be copied as soon as the parent wrote to it.
 TEST(traffic_goes_on_beside_a_forked_child) {
   const struct traffic traffic = start_traffic(FI_PROGRESS_MANUAL);
-  struct process* child = fork_child(overwrite_buffers_and_stop, &traffic);
+  struct process* child = fork_with(overwrite_buffers_and_stop, &traffic);
   int status = 0;
   assert_returns(waitpid(child->id, &status, WUNTRACED), child->id);
   assert_true(WIFSTOPPED(status));
@@ -71,7 +71,7 @@ TEST(a_child_that_exits_takes_nothing_of_its_parents_along) {
   const enum fi_progress kinds[] = {FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO};
   for (size_t i = 0; i < COUNT_OF(kinds); ++i) {
     const struct traffic traffic = start_traffic(kinds[i]);
-    join_child(fork_child(exit_normally, &traffic));
+    join_child(fork_with(exit_normally, &traffic));
     finish_streams(traffic.a, traffic.b);
     assert_int_equal(statistics_of(traffic.pair.a).reconnects, 0);
     clean_up();
@@ -98,7 +98,7 @@ static void run_traffic_of_its_own(const struct traffic* parents) {
 
 TEST(a_forked_child_can_open_its_own_fabric) {
   const struct traffic traffic = start_traffic(FI_PROGRESS_MANUAL);
-  struct process* child = fork_child(run_traffic_of_its_own, &traffic);
+  struct process* child = fork_with(run_traffic_of_its_own, &traffic);
   run_streams(traffic.a, traffic.b, 2 * kLength / 3);
   join_child(child);
   finish_streams(traffic.a, traffic.b);
@@ -115,7 +115,7 @@ TEST(a_child_that_closes_inherited_objects_leaves_its_parents_open) {
   char name[32];
   (void)snprintf(name, sizeof name, "fork %d", getpid());
   assert_ok(fi_av_open(node->domain, &(struct fi_av_attr){.name = name}, &node->av, NULL));
-  join_child(fork_child(close_what_it_inherited, &(struct traffic){.pair = {node, node}}));
+  join_child(fork_with(close_what_it_inherited, &(struct traffic){.pair = {node, node}}));
 
   extra_av(node, &(struct fi_av_attr){.name = name, .flags = FI_READ});
   const struct name listener = name_of(node);
@@ -157,7 +157,7 @@ TEST(a_child_can_open_a_fabric_whatever_its_parents_other_threads_were_doing) {
   reopening = true;
   defer(stop_reopening, start_worker(reopen_repeatedly, info));
   for (size_t round = 0; round < scaled(20, 300); ++round) {
-    join_child(fork_child(pass_a_message_of_its_own, &(struct traffic){.pair = {&none, &none}}));
+    join_child(fork_with(pass_a_message_of_its_own, &(struct traffic){.pair = {&none, &none}}));
   }
 }
 
