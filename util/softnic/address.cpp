@@ -175,12 +175,19 @@ bool is_local(const Address& address) {
 /// looks at our entries.
 SOFTNIC_EXPORT int getifaddrs(ifaddrs** list) noexcept {
   static const auto real = reinterpret_cast<int (*)(ifaddrs**)>(dlsym(RTLD_NEXT, "getifaddrs"));
+  ifaddrs* ours = nullptr;
+  try {
+    try_to_load_settings();
+    ours = Interfaces::current();
+  } catch (...) {
+    errno = ENOMEM;
+    return -1;
+  }
   if (real(list) != 0) return -1;
   if (*list == nullptr) return 0;
-  try_to_load_settings();
   ifaddrs* last = *list;
   while (last->ifa_next != nullptr) last = last->ifa_next;
-  last->ifa_next = Interfaces::current();
+  last->ifa_next = ours;
   return 0;
 }
 

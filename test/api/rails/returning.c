@@ -82,7 +82,7 @@ static void stay_removed(struct variant variant) {
   introduce(pair);
   restore_rail(variant);
   const uint64_t before = bytes_on(pair.a, variant.rail);
-  drive_for(scaled(0, 4000));
+  drive_for((int64_t)scaled(0, 4000));
   pass_message(pair.b, pair.a, kStripedSize);
   assert_int_equal(bytes_on(pair.a, variant.rail), before);
   expect_no_event(pair.a->eq);
