@@ -1,12 +1,15 @@
 #include "info/spreading.hpp"
 
 #include <link.h>
+#include <netinet/in.h>
 
 #include <algorithm>
 #include <atomic>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <string>
+#include <vector>
 
 #include "base/log.hpp"
 #include "base/topology.hpp"
@@ -58,19 +61,40 @@ uint32_t local_rank() {
   return static_cast<uint32_t>(known);
 }
 
+/// rdma_cm finds another port of this host by ARP over the wire, and by default Linux ignores a
+/// request from an address of its own. Over IPv6 the two never connect.
+bool answers_own_host(const Route& route) {
+  if (route.source.family() != AF_INET) return false;
+  if (route.source.host()[0] == IN_LOOPBACKNET) return true;  // A device within this machine.
+  const auto own =
+      std::ranges::find(route.port->addresses, route.source, &verbs::PortAddress::address);
+  if (own == route.port->addresses.end()) return false;
+  const std::string interface = own->interface.substr(0, own->interface.find(':'));
+  // For both settings, which are single digits, the greater of the two values holds.
+  const auto setting = [&](const char* name) {
+    const std::string folder = "/proc/sys/net/ipv4/conf/";
+    return std::max(first_line(folder + "all/" + name),
+                    first_line(folder + interface + '/' + name));
+  };
+  if (setting("accept_local") == "1" && setting("rp_filter") != "1") return true;
+  WEFT_INFO("ranks are not spread over %s: %s needs accept_local=1, and an rp_filter of 0 or 2",
+            route.port->name.c_str(), interface.c_str());
+  return false;
+}
+
 /// Whether ranks on these two would reach each other, and all that they reach now.
 bool is_interchangeable(const Route& first, const Route& other, const Settings& settings) {
   return other.subnet == first.subnet && other.port->subnet() == first.port->subnet() &&
          other.port->attributes.link_layer == first.port->attributes.link_layer &&
-         verbs::objection_to_rail(settings, *first.port, *other.port) == nullptr;
+         verbs::objection_to_rail(settings, *first.port, *other.port) == nullptr &&
+         answers_own_host(first) && answers_own_host(other);
 }
 
 }  // namespace
 
 void spread(std::span<Route> routes, const Settings& settings) {
   const uint32_t rank = local_rank();
-  // Every link has the same link-local subnet.
-  if (rank == 0 || routes.size() < 2 || routes.front().source.is_link_local()) return;
+  if (rank == 0 || routes.size() < 2) return;
 
   const cpu_set_t cpus = allowed_cpus();
   std::vector<size_t> places;

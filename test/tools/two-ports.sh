@@ -53,6 +53,18 @@ FI_WEFT_IFACE=second check "an interface includes its labelled addresses" \
 check "weft-run selects by label too" equal 198.51.100.2 \
   "$(WEFT_ADDRESS='' FI_WEFT_IFACE=Second:1 "$WEFT_BUILD/util/run/weft-run" printenv WEFT_ADDRESS)"
 
+# second_rank_starts_at DOMAIN ACCEPT_LOCAL RP_FILTER
+second_rank_starts_at() {
+  local folder=/proc/sys/net/ipv4/conf
+  trap 'ip address delete 192.0.2.9/24 dev second; echo 0 >/proc/sys/net/ipv4/conf/eth0/accept_local' EXIT
+  ip address add 192.0.2.9/24 dev second && echo 1 >"$folder/eth0/accept_local" &&
+    echo "$2" >"$folder/second/accept_local" && echo "$3" >"$folder/second/rp_filter" &&
+    equal "$1" "$(SLURM_LOCALID=1 fi_info -p weft -f 192.0.2.0/24 | awk '$1 == "domain:" && !n++ { print $2 }')"
+}
+check "ranks don't spread over ports that ignore their own host" second_rank_starts_at rxe0 0 0
+check "nor over ports with a strict reverse-path filter" second_rank_starts_at rxe0 1 1
+check "they spread over ports that can reach each other" second_rank_starts_at rxe1 1 2
+
 lists_gids() {
   "$info" --json | holds '{"gid": "::ffff:198.51.100.1", "type": "RoCE v2", "interface": "second",
     "mac": "02:00:00:00:00:02", "vlan": None} in [{k: v for k, v in gid.items() if k != "index"}
