@@ -22,8 +22,8 @@ include test/packaging/local.mk
 include test/perf/local.mk
 
 EXTRA_DIST += test/cache.sh test/cases.awk test/conda test/demo test/driver test/isolated test/pair.sh test/suite \
-  test/summary test/tap.sh test/vm/image test/vm/init test/vm/pair-test test/vm/rsh \
-  test/vm/run test/vm/session test/vm/siw-module
+  test/summary test/tap.sh test/vm/image test/vm/init test/vm/link test/vm/pair-test \
+  test/vm/rsh test/vm/run test/vm/session test/vm/siw-module
 EXTRA_DIST += test/descriptors.h test/seccomp.h
 
 LOG_DRIVER = $(srcdir)/test/driver

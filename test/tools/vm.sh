@@ -23,6 +23,11 @@ check "two guests reach each other over RoCE, and one can die" "$vm" --timeout 3
   [[ $WEFT_GUEST == 2 ]] || exec rping -s -C 10 -V -a "$WEFT_ADDRESS"
   until rping -c -C 10 -V -a "$WEFT_PEER_ADDRESS"; do sleep 0.2; done
   /run/weft/die; exit 1'
+check "two guests can have a second rail, whose cable can be pulled" "$vm" --timeout 300 --two-rails bash -c '
+  [[ $WEFT_GUEST == 2 ]] || exec rping -s -C 10 -V -a 198.51.100.1
+  port_is() { until grep -q "$1" /sys/class/infiniband/rxe1/ports/1/state; do sleep 0.2; done; }
+  /run/weft/link eth1 unplug && port_is DOWN && /run/weft/link eth1 plug && port_is ACTIVE || exit
+  until rping -c -C 10 -V -a 198.51.100.1; do sleep 0.2; done'
 check "an unknown device is refused" exits_with 125 "$vm" --device mlx5 true
 check "weft-run finds siw and its address, and softnic's iWARP tests pass there" \
   env WEFT_VM_DEVICE=siw "$vm" --timeout 300 env -u WEFT_ADDRESS "$WEFT_BUILD/util/run/weft-run" \
