@@ -37,6 +37,11 @@ test_api_lock_limit_LDADD = $(API_SUPPORT)
 test_api_orphans_LDADD = $(API_SUPPORT)
 test_api_two_hosts_LDADD = $(API_SUPPORT)
 
+check_PROGRAMS += test/api/two_rails
+LONG_TESTS += test/api/two_rails.sh
+EXTRA_DIST += test/api/two_rails.sh
+test_api_two_rails_LDADD = $(API_SUPPORT)
+
 check_PROGRAMS += test/api/mixed_job
 TESTS += test/api/mixed_job
 LONG_TESTS += test/api/mixed_job.sh
