@@ -3,7 +3,7 @@
 run=$WEFT_SOURCE/test/mpi/run status=0
 export WEFT_CASE_TIMEOUT=1200
 for mpi in openmpi mpich; do
-  "$run" "$mpi" example remote {2,4}:{point-to-point\,collective\,one-sided,one-sided\,threads} || status=1
+  "$run" "$mpi" example remote spread {2,4}:{point-to-point\,collective\,one-sided,one-sided\,threads} || status=1
 done
 [[ -n ${WEFT_GUEST-} ]] || "$run" impi IMB-MPI1 IMB-RMA || status=1
 exit "$status"

@@ -77,6 +77,7 @@ static const struct test_case* group_named(const char* name) {
   if (strcmp(name, "collective") == 0) return kCollectiveCases;
   if (strcmp(name, "one-sided") == 0) return kOneSidedCases;
   if (strcmp(name, "threads") == 0) return kThreadCases;
+  if (strcmp(name, "cut") == 0) return kCutCases;
   return NULL;
 }
 
@@ -90,7 +91,8 @@ int main(int argc, char** argv) {
     if (group_named(argv[i]) == kThreadCases) wanted = MPI_THREAD_MULTIPLE;
   }
   if (!valid) {
-    fprintf(stderr, "Usage: %s [--brief] point-to-point|collective|one-sided|threads...\n", *argv);
+    fprintf(stderr, "Usage: %s [--brief] point-to-point|collective|one-sided|threads|cut...\n",
+            *argv);
     return 2;
   }
 

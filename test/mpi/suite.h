@@ -16,6 +16,7 @@ extern const struct test_case kPointToPointCases[];
 extern const struct test_case kCollectiveCases[];
 extern const struct test_case kOneSidedCases[];
 extern const struct test_case kThreadCases[];
+extern const struct test_case kCutCases[];
 
 /* The ranks form a ring. */
 extern int rank, ranks, next, previous;
