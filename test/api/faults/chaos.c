@@ -23,6 +23,8 @@ static const char* const kEventNames[kEventKinds] = {
     [kFetched] = "atomics",
     [kLinkFault] = "link breaks",
     [kDelay] = "changes of a delay",
+    [kRailFault] = "rails lost",
+    [kFailover] = "failovers, counted at both ends",
     [kSendCanceled] = "sends cancelled",
     [kCancelTooLate] = "sends that succeeded despite a cancel",
     [kCancelUnanswered] = "cancels that the peer did not answer",
@@ -73,7 +75,25 @@ static struct role draw_role(uint64_t* random, unsigned epochs, bool crowded, bo
   return role;
 }
 
-static struct plan draw_plan(uint64_t seed) {
+/// With random numbers of its own, so that the rest of a seed's plan is the same with one rail.
+static void draw_rails(struct plan* plan, unsigned flaps) {
+  uint64_t random = ~plan->seed;
+  const bool several = flaps > 0 || plan->seed % 3 == 1;
+  plan->flaps = flaps > 0 ? flaps : several;
+  plan->overlaps = several && flaps == 0 && scaled(false, true);
+  // A rendezvous whose rail is not ready is sent through the buffers. If its peer then stalls, a
+  // cancel waits for FI_WEFT_PEER_TIMEOUT.
+  plan->outwaits_cancels &= !several;
+  // On iWARP, silent loss takes many seconds to notice.
+  plan->cuts = several && !one_in(&random, 3) && !on_iwarp();
+  for (unsigned actor = 0; actor < plan->actors; ++actor) {
+    plan->roles[actor].rails = !several             ? 1
+                               : one_in(&random, 3) ? 1 + below(&random, kMostRails)
+                                                    : 2;
+  }
+}
+
+static struct plan draw_plan(uint64_t seed, unsigned flaps) {
   static const size_t kEagerLimits[] = {16 * KIB, 128 * KIB, 128 * KIB};
   uint64_t random = seed;
   struct plan plan = {.seed = seed};
@@ -94,21 +114,25 @@ static struct plan draw_plan(uint64_t seed) {
   for (unsigned actor = 0; actor < plan.actors && is_shared_memory_run(); ++actor) {
     plan.roles[actor].shares_memory = !is_mixed || !one_in(&random, 3);
   }
+  draw_rails(&plan, flaps);
   return plan;
 }
 
 static void print_plan(const struct plan* plan) {
   static const char* const kEndings[] = {"stay", "close", "exit"};
-  char roles[kMostActors * 40] = "";
+  static const char* const kRails[kMostRails] = {"", "+2rails", "+3rails"};
+  char roles[kMostActors * 48] = "";
   for (unsigned actor = 0; actor < plan->actors; ++actor) {
     const struct role* role = &plan->roles[actor];
     const size_t used = strlen(roles);
-    (void)snprintf(roles + used, sizeof roles - used, " %s%s%s%s%s", kEndings[role->ending],
+    (void)snprintf(roles + used, sizeof roles - used, " %s%s%s%s%s%s", kEndings[role->ending],
                    role->scalable ? "+scalable" : "", role->lanes > 1 ? "+threads" : "",
-                   role->automatic ? "+auto" : "", role->shares_memory ? "+shm" : "");
+                   role->automatic ? "+auto" : "", role->shares_memory ? "+shm" : "",
+                   kRails[role->rails - 1]);
   }
-  print_message("seed %" PRIu64 ":%s%s%s%s\n", plan->seed, plan->breaks ? " breaks," : "",
-                plan->delays ? " delays," : "", plan->cancels ? " cancels," : "", roles);
+  print_message("seed %" PRIu64 ":%s%s%s%s%s\n", plan->seed, plan->breaks ? " breaks," : "",
+                plan->delays ? " delays," : "", plan->cancels ? " cancels," : "",
+                plan->cuts ? " cuts," : "", roles);
 }
 
 static void close_ledger(void* argument) {
@@ -117,7 +141,7 @@ static void close_ledger(void* argument) {
   close(round->descriptor);
 }
 
-static struct round* start_round(uint64_t seed) {
+static struct round* start_round(uint64_t seed, unsigned flaps) {
   struct round* round = blank(sizeof *round);
   round->descriptor = memfd_create("ledger", 0);  // The actors inherit it.
   assert_ok(ftruncate(round->descriptor, sizeof *round->ledger));
@@ -127,7 +151,7 @@ static struct round* start_round(uint64_t seed) {
   defer(close_ledger, round);
   round->deadline = DEADLINE("the actors");
   round->deadline.start += kGraceMs;
-  round->ledger->plan = draw_plan(seed);
+  round->ledger->plan = draw_plan(seed, flaps);
   print_plan(&round->ledger->plan);
   for (unsigned actor = 0; actor < round->ledger->plan.actors; ++actor) {
     const struct invitation invitation = {round->descriptor, actor};
@@ -182,8 +206,8 @@ static bool has_finished_sending(const struct round* round, unsigned actor) {
   return true;
 }
 
-static void run_round(uint64_t seed, uint64_t totals[kEventKinds]) {
-  struct round* round = start_round(seed);
+static void run_round(uint64_t seed, unsigned flaps, uint64_t totals[kEventKinds]) {
+  struct round* round = start_round(seed, flaps);
   struct ledger* ledger = round->ledger;
   const struct plan* plan = &ledger->plan;
   for (unsigned epoch = 0; epoch < plan->epochs; ++epoch) {
@@ -214,7 +238,7 @@ static void run_round(uint64_t seed, uint64_t totals[kEventKinds]) {
 static enum event_kind find_missing_event(const uint64_t totals[kEventKinds]) {
   enum event_kind kind = 0;
   while (kind < kEventKinds &&
-         (totals[kind] != 0 || (kind == kBothLanes && !is_shared_memory_run())))
+         (totals[kind] != 0 || kind == (is_shared_memory_run() ? kFailover : kBothLanes)))
     ++kind;
   return kind;
 }
@@ -223,6 +247,9 @@ static bool role_invites(const struct role* role, enum event_kind kind) {
   switch (kind) {
     case kCancelUnanswered:
       return role->stalls[1] && !role->automatic;
+    case kRailFault:
+    case kFailover:
+      return role->rails > 1;
     case kClose:
       return role->ending == kCloses;
     case kExitWhileDriven:
@@ -238,7 +265,7 @@ static bool role_invites(const struct role* role, enum event_kind kind) {
 
 /// Whether a round is worth its time to a run that lacks only rare events, such as this one.
 static bool seed_invites(uint64_t seed, enum event_kind kind) {
-  const struct plan plan = draw_plan(seed);
+  const struct plan plan = draw_plan(seed, 0);
   if (kind == kCancelUnanswered && !(plan.cancels && plan.outwaits_cancels)) return false;
   for (unsigned actor = 0; actor < plan.actors; ++actor) {
     if (role_invites(&plan.roles[actor], kind)) return true;
@@ -259,18 +286,35 @@ TEST(promises_hold_amid_breaks_cancels_stalls_closes_and_exits) {
   uint64_t seed = number_in("WEFT_TEST_SEED", 0);
   uint64_t totals[kEventKinds] = {0};
   do {
-    run_round(seed++, totals);
+    run_round(seed++, 0, totals);
   } while (now_ms() - start < duration);
   if (duration == 0) return;
 
   for (int extra = 0; extra < kMostExtraRounds && find_missing_event(totals) < kEventKinds;
        ++extra) {
     while (!seed_invites(seed, find_missing_event(totals))) ++seed;
-    run_round(seed++, totals);
+    run_round(seed++, 0, totals);
   }
   for (size_t kind = 0; kind < kEventKinds; ++kind) {
     print_message("%10" PRIu64 " %s\n", totals[kind], kEventNames[kind]);
   }
   const enum event_kind missing = find_missing_event(totals);
   if (missing < kEventKinds) FAIL("there were no %s", kEventNames[missing]);
+}
+
+/// Every round has several rails, and loses and restores them many times.
+TEST(promises_hold_through_failover_after_failover) {
+  require_softnic();
+  require_device_lane("a message needs no rail");
+  const uint64_t wanted = scaled(10, 10000);
+  uint64_t totals[kEventKinds] = {0};
+  for (uint64_t seed = number_in("WEFT_TEST_SEED", 0), idle = 0; totals[kFailover] / 2 < wanted;
+       ++seed) {
+    const uint64_t before = totals[kFailover];
+    run_round(seed, scaled(2, 20), totals);
+    idle = totals[kFailover] == before ? idle + 1 : 0;
+    if (idle == 10) FAIL("ten rounds in a row had no failover");
+  }
+  print_message("%" PRIu64 " failovers, each counted once, after %" PRIu64 " losses of a rail\n",
+                totals[kFailover] / 2, totals[kRailFault]);
 }

@@ -19,6 +19,7 @@ enum {
   kMostPosts = 1200,        ///< A lane's random sends, reads, writes and atomics.
   kMostOperations = 16384,  ///< Those, and a receive for each message that can reach the lane.
   kLongest = 300000,
+  kMostRails = 3,
 };
 
 enum kind { kInject, kSend, kWrite, kRead, kFetch, kReceive };
@@ -35,6 +36,8 @@ enum event_kind {
   kFetched,
   kLinkFault,
   kDelay,
+  kRailFault,
+  kFailover,  ///< Counted at both ends of the session.
   kSendCanceled,
   kCancelTooLate,
   kCancelUnanswered,
@@ -60,6 +63,7 @@ struct role {
   bool automatic;  ///< FI_PROGRESS_AUTO
   bool throttles;  ///< Its FI_WEFT_UNMATCHED_LIMIT is small.
   bool shares_memory;
+  unsigned rails;
   enum ending ending;
   enum farewell farewell;
   unsigned last_epoch;  ///< In which it leaves, or kNever.
@@ -73,6 +77,9 @@ struct plan {
   size_t eager_limit;
   bool breaks, delays, cancels;
   bool outwaits_cancels;  ///< An epoch lasts until every cancelled rendezvous has ended.
+  bool cuts;              ///< Rails also fail with no event.
+  unsigned flaps;         ///< How often an actor loses each rail in turn, in each healthy epoch.
+  bool overlaps;          ///< Actors also lose rails at any step, whatever the others have lost.
   struct role roles[kMostActors];
 };
 
@@ -120,6 +127,7 @@ struct account {
 
 struct ledger {
   struct plan plan;
+  atomic_bool flapping;  ///< Some actor is.
   atomic_bool finale;
   atomic_bool over;
   atomic_ulong events[kEventKinds];

@@ -20,6 +20,8 @@ static void choose_settings(const struct actor* actor, uint64_t* random) {
   if (actor->role->throttles) set_variable("FI_WEFT_UNMATCHED_LIMIT", "16k");
   if (one_in(random, 4)) set_variable("FI_WEFT_CACHE_SIZE", "0");
   set_variable("FI_WEFT_SHM", actor->role->shares_memory ? "1" : "0");
+  if (actor->ledger->plan.cuts) set_variable("FI_WEFT_ACK_TIMEOUT", "1ms");
+  set_fault("devices", "%u", actor->role->rails);
   set_fault("seed", "%" PRIu64, below(random, INT32_MAX));
 }
 
@@ -109,6 +111,8 @@ static void close_actor(const struct actor* actor) {
 static void check_statistics(const struct actor* actor) {
   const struct plan* plan = &actor->ledger->plan;
   const struct fi_weft_statistics statistics = statistics_of(&(struct node){.ep = actor->transmit});
+  assert_int_equal(statistics.rail_count, actor->role->rails);
+  actor->ledger->events[kFailover] += statistics.failovers;
   unsigned local_peers = 0;
   for (unsigned peer = 0; peer < plan->actors && actor->role->shares_memory; ++peer) {
     local_peers += peer != actor->index && plan->roles[peer].shares_memory;

@@ -74,6 +74,27 @@ static void disturb_links(struct lane* lane) {
   }
 }
 
+static void restore_rails(const struct lane* lane) {
+  for (unsigned rail = 0; rail < lane->actor->role->rails; ++rail) {
+    set_device_fault("cut", rail, "off");
+    set_device_fault("port", rail, "up");
+  }
+}
+
+/// In place of any that was lost before. A port that goes down raises an event, and a cut none.
+static void lose_rail(struct lane* lane, unsigned rail) {
+  if (lane->actor->role->rails == 1) return;
+  restore_rails(lane);
+  // A cut may cost seconds, so the more losses a round has, the fewer of them are cuts.
+  const bool silent = plan_of(lane)->cuts && one_in(&lane->random, 2 + plan_of(lane)->flaps / 2);
+  set_device_fault(silent ? "cut" : "port", rail, silent ? "on" : "down");
+  count_event(lane->actor, kRailFault);
+}
+
+static void lose_any_rail(struct lane* lane) {
+  lose_rail(lane, below(&lane->random, lane->actor->role->rails));
+}
+
 static void take_steps(struct lane* lane, uint64_t steps) {
   static const unsigned kOdds[] = {1, 3, 10};
   uint64_t* random = &lane->random;
@@ -91,6 +112,7 @@ static void take_steps(struct lane* lane, uint64_t steps) {
     if (plan->cancels && one_in(random, 3)) cancel_at_random(lane);
     // Only the main thread may set faults.
     if (lane->index == 0 && one_in(random, 10)) disturb_links(lane);
+    if (lane->index == 0 && plan->overlaps && one_in(random, 20)) lose_any_rail(lane);
     if (one_in(random, habits.poll_odds)) read_entries(lane->actor);
   }
 }
@@ -190,6 +212,24 @@ static void settle(struct lane* lane, unsigned epoch) {
   }
 }
 
+/// Each loss lasts until the traffic has found its way around it. The actors take turns, since two
+/// that have both lost a rail may need seconds to find each other.
+static void flap(struct lane* lane, unsigned epoch) {
+  atomic_bool* flapping = &lane->actor->ledger->flapping;
+  if (lane->actor->role->rails == 1) return;
+  for (unsigned left = plan_of(lane)->flaps; left > 0; --left) {
+    take_steps(lane, 1);
+    SERVE_UNTIL(lane, !atomic_exchange(flapping, true));
+    for (unsigned rail = 0; rail < 2; ++rail) {
+      take_steps(lane, 1);
+      lose_rail(lane, rail);
+      pass_markers(lane, epoch, false);
+    }
+    restore_rails(lane);
+    *flapping = false;
+  }
+}
+
 static void stall(struct lane* lane, unsigned epoch) {
   if (lane->index == 0) count_event(lane->actor, kStall);
   lane->journal->epochs_done = epoch + 1;
@@ -230,11 +270,15 @@ void run_lane(struct lane* lane) {
     // A peer that has never answered counts as gone only after a timeout, so all meet first.
     const bool idle = epoch == 0 || (role->stalls[epoch] && !one_in(&lane->random, 3));
     if (!idle) take_steps(lane, 1 + below(&lane->random, kMostSteps));
-    if (epoch == role->last_epoch) return;
+    if (epoch == role->last_epoch) {
+      if (lane->index == 0 && one_in(&lane->random, 2)) lose_any_rail(lane);
+      return;
+    }
     if (role->stalls[epoch]) {
       stall(lane, epoch);
       continue;
     }
+    if (epoch > 0 && lane->index == 0) flap(lane, epoch);
     settle(lane, epoch);
     lane->journal->epochs_done = epoch + 1;
     SERVE_UNTIL(lane, is_epoch_over(lane->actor->ledger, epoch));
