@@ -2,8 +2,8 @@
 #pragma once
 
 #include "protocol/eager.hpp"
+#include "transport/rc/factory.hpp"
 #include "transport/rc/interface.hpp"
-#include "transport/rc/listener.hpp"
 #include "transport/shm/listener.hpp"
 #include "transport/shm/short_path.hpp"
 

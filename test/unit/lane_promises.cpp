@@ -4,8 +4,8 @@
 
 #include "lane_probe.hpp"
 #include "memory_lane.hpp"
+#include "transport/rc/factory.hpp"
 #include "transport/rc/interface.hpp"
-#include "transport/rc/listener.hpp"
 #include "transport/shm/listener.hpp"
 #include "transport/shm/short_path.hpp"
 

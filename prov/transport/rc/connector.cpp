@@ -6,8 +6,8 @@
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "base/random.hpp"
+#include "transport/rc/factory.hpp"
 #include "transport/rc/interface.hpp"
-#include "transport/rc/listener.hpp"
 
 namespace weft::rc {
 namespace {

@@ -2,8 +2,8 @@
 // pair of them. The log stays as it is: a link that is away from home finds other keys for it.
 #include "base/log.hpp"
 #include "object/memory_region.hpp"
+#include "transport/rc/factory.hpp"
 #include "transport/rc/interface.hpp"
-#include "transport/rc/listener.hpp"
 
 namespace weft::rc {
 

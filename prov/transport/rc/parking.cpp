@@ -2,8 +2,8 @@
 // one, as in a repair, when either end next has something to send.
 #include <algorithm>
 
+#include "transport/rc/factory.hpp"
 #include "transport/rc/interface.hpp"
-#include "transport/rc/listener.hpp"
 
 namespace weft::rc {
 

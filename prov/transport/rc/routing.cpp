@@ -3,8 +3,8 @@
 #include <new>
 
 #include "base/random.hpp"
+#include "transport/rc/factory.hpp"
 #include "transport/rc/interface.hpp"
-#include "transport/rc/listener.hpp"
 
 namespace weft::rc {
 namespace {
