@@ -118,6 +118,15 @@ TEST(failed_calls_go_round_the_routes_that_are_up) {
   assert_false(router.leave(0b11));
 }
 
+TEST(after_a_silent_loss_both_ends_of_the_route_are_suspect) {
+  const auto table = std::make_shared<RouteTable>(host(1, {{0}, {0}}), host(2, {{0}, {0}}));
+  Router silent(table, {0, 1});
+  Router told(table, {0, 1});
+  told.set_peer_down(0b10);
+  assert_true(silent.leave(0) && told.leave(0));
+  assert_spelt(std::array{silent.route(), told.route()}, "10 00");
+}
+
 TEST(a_home_that_fails_again_must_work_for_twice_as_long) {
   Router router(std::make_shared<RouteTable>(host(1, {{0}, {1}}), host(2, {{0}, {1}})));
   for (const weft::Milliseconds hold_down : {1000, 2000, 4000, 8000, 16000, 32000, 64000, 64000}) {

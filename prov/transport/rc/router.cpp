@@ -49,11 +49,18 @@ void Router::arrive(Route route) {
 
 bool Router::leave(unsigned own_down) {
   if (!has_choice()) return false;
-  const auto other = std::ranges::find_if(table_->routes(), [&](Route each) {
-    return each != route_ && is_up(each, own_down, peer_down_);
-  });
-  if (other != table_->routes().end()) take(*other);
-  return other != table_->routes().end();
+  // Unless a port is known to be down, the fault may be at either end.
+  const bool is_explained = !is_up(route_, own_down, peer_down_);
+  for (const bool may_share_rail : {is_explained, true}) {
+    for (const Route other : table_->routes()) {
+      if (other == route_ || !is_up(other, own_down, peer_down_) ||
+          (!may_share_rail && other.shares_rail_with(route_)))
+        continue;
+      take(other);
+      return true;
+    }
+  }
+  return false;
 }
 
 bool Router::advance(unsigned own_down) {

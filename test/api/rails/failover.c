@@ -285,7 +285,8 @@ RAIL_TEST(a_peer_that_dies_after_a_failover_is_found_dead_at_once) {
   lose_rail(variant);
   finish_streams(stream, NULL);
   synchronize(child);
-  assert_true(statistics_of(node).failovers > 0);
+  // The whole stream may have been through before the loss.
+  AWAIT(statistics_of(node).failovers > 0);
 
   const struct message* send = post_send(node, node->peer, 1, kRendezvousSize);
   kill_child(child);
