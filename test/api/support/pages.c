@@ -18,12 +18,16 @@ static void unmap(void* argument) {
   munmap(range->iov_base, range->iov_len);
 }
 
+// Linux gives a new mapping the highest gap that fits. So with a gap just above these pages, no
+// other thread's mapping lands in a hole that a test makes in them.
 char* map_pages(size_t size) {
   const size_t page = getpagesize();
+  const size_t gap = 64 * MIB;
   struct iovec* range = blank(sizeof *range);
   range->iov_len = size + 2 * page;
-  range->iov_base = mmap(NULL, range->iov_len, PROT_NONE, kAnonymous, -1, 0);
+  range->iov_base = mmap(NULL, range->iov_len + gap, PROT_NONE, kAnonymous, -1, 0);
   assert_ptr_not_equal(range->iov_base, MAP_FAILED);
+  assert_ok(munmap((char*)range->iov_base + (range->iov_len + page - 1) / page * page, gap));
   defer(unmap, range);
   char* pages = (char*)range->iov_base + page;
   assert_ok(mprotect(pages, size, kReadWrite));
